@@ -1,0 +1,71 @@
+// Vec on AVX-512; include simd.h instead.
+#pragma once
+
+// GCC 12 mistakes the deliberately undefined registers inside its own intrinsics for uninitialised variables.
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC diagnostic pop
+#endif
+
+namespace sf {
+
+constexpr int kRegisterVecs = 32;
+
+struct Vec {
+  __m512 raw;
+
+  static SF_INLINE __mmask16 first(int64_t n) { return static_cast<__mmask16>(n >= 16 ? 0xFFFF : (1 << n) - 1); }
+  static SF_INLINE Vec all(float x) { return {_mm512_set1_ps(x)}; }
+  static SF_INLINE Vec load(const float* p) { return {_mm512_loadu_ps(p)}; }
+  static SF_INLINE Vec load(const float* p, int64_t n) { return {_mm512_maskz_loadu_ps(first(n), p)}; }
+  SF_INLINE void store(float* p) const { _mm512_storeu_ps(p, raw); }
+  SF_INLINE void store(float* p, int64_t n) const { n >= 16 ? store(p) : _mm512_mask_storeu_ps(p, first(n), raw); }
+  SF_INLINE void store_int(int32_t* p) const { _mm512_storeu_si512(p, _mm512_cvttps_epi32(raw)); }
+};
+
+SF_INLINE Vec operator+(Vec a, Vec b) { return {_mm512_add_ps(a.raw, b.raw)}; }
+SF_INLINE Vec operator-(Vec a, Vec b) { return {_mm512_sub_ps(a.raw, b.raw)}; }
+SF_INLINE Vec operator*(Vec a, Vec b) { return {_mm512_mul_ps(a.raw, b.raw)}; }
+SF_INLINE Vec operator/(Vec a, Vec b) { return {_mm512_div_ps(a.raw, b.raw)}; }
+SF_INLINE Vec fma(Vec a, Vec b, Vec c) { return {_mm512_fmadd_ps(a.raw, b.raw, c.raw)}; }
+SF_INLINE Vec max(Vec a, Vec b) { return {_mm512_max_ps(a.raw, b.raw)}; }
+SF_INLINE Vec min(Vec a, Vec b) { return {_mm512_min_ps(a.raw, b.raw)}; }
+SF_INLINE float sum(Vec v) { return _mm512_reduce_add_ps(v.raw); }
+SF_INLINE float largest(Vec v) { return _mm512_reduce_max_ps(v.raw); }
+SF_INLINE LaneMask less(Vec a, Vec b) { return _mm512_cmp_ps_mask(a.raw, b.raw, _CMP_LT_OQ); }
+SF_INLINE Vec times_power_of_two(Vec v, Vec n) { return {_mm512_scalef_ps(v.raw, n.raw)}; }
+
+SF_INLINE Vec select(LaneMask mask, Vec a, Vec b) {
+  return {_mm512_mask_blend_ps(static_cast<__mmask16>(mask), b.raw, a.raw)};
+}
+
+SF_INLINE LaneMask nonzero_bytes(const uint8_t* p) {
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(p));
+  return _mm_test_epi8_mask(bytes, bytes);
+}
+
+// A transposing tree: each step halves the number of vectors and of partial sums per input.
+SF_INLINE Vec sum_each(const Vec* v) {
+  __m512 pairs[8], quads[4], octets[2];
+  for (int i = 0; i < 8; ++i) {
+    const __m512 a = v[2 * i].raw, b = v[2 * i + 1].raw;
+    pairs[i] = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+  }
+  for (int i = 0; i < 4; ++i) {
+    const __m512 a = pairs[2 * i], b = pairs[2 * i + 1];
+    quads[i] = _mm512_add_ps(_mm512_shuffle_ps(a, b, 0x44), _mm512_shuffle_ps(a, b, 0xEE));
+  }
+  for (int i = 0; i < 2; ++i) {
+    const __m512 a = quads[2 * i], b = quads[2 * i + 1];
+    octets[i] = _mm512_add_ps(_mm512_shuffle_f32x4(a, b, 0x88), _mm512_shuffle_f32x4(a, b, 0xDD));
+  }
+  const __m512 a = octets[0], b = octets[1];
+  return {_mm512_add_ps(_mm512_shuffle_f32x4(a, b, 0x88), _mm512_shuffle_f32x4(a, b, 0xDD))};
+}
+
+}  // namespace sf

@@ -1,0 +1,1 @@
+"""Plain data: clouds, batches, the level hierarchy, attention patterns and positions."""

@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+try:
+    from hypothesis import HealthCheck, settings
+except ImportError:  # The conformance suite runs on GPU machines that have only torch, Triton and pytest.
+    pass
+else:
+    settings.register_profile(
+        "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of golden numbers and real scans beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not (folder / "golden").is_dir():
+        if os.environ.get("STRATFORMER_REQUIRE_SHARED"):
+            pytest.fail(f"{folder} is missing, and STRATFORMER_REQUIRE_SHARED is set")
+        pytest.skip("needs the golden numbers and real scans in ../shared")
+    return folder
