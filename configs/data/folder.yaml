@@ -1,0 +1,30 @@
+# Point-cloud files in train/, val/ and optionally test/ below `root`. docs/data.md explains each key.
+root: null
+dataset:
+  kind: folder
+  splits: null  # instead of the folders: {train: [files, folders or globs below root], val: [...]}
+cache_dir: null  # for prepared copies of large data; null is the user's cache folder
+
+classes: null  # such as [{name: ground, codes: 2}, {name: tree, codes: [4, 5], output: 5, thing: true}]
+ignore: []  # any code that is neither here nor in a class is an error
+label_field: label
+instance_field: null
+superpoint_field: null
+noise_codes: [7, 18]  # points with these in a `classification` field are left out, unless a class claims the code
+
+up_axis: z  # x, y, z, -x, -y, -z or a vector
+voxel_size: null  # in the data's units, like every other length
+features: [constant]
+
+crop_points: 8000  # voxels in a training crop
+crop_shape: column  # or sphere
+crop_balance: 0.0  # the share of crops that are centred on a class drawn at random
+batch_points: ${.crop_points}  # voxels in one device's batch
+scenes_per_step: null  # a fixed number of crops per optimiser step, over all devices
+draw: by_size  # or uniform: one crop per scene and pass
+passes: 1  # over the data, per epoch
+
+augment:  # null switches one off
+  flip: {}
+  rotate: {degrees: 180}
+  scale: {factor: [0.9, 1.1]}

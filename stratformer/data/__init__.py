@@ -1,0 +1,6 @@
+"""Data sets, class maps, input features, augmentation and batch plans."""
+
+from stratformer.data.classes import ClassMap
+from stratformer.data.preprocessing import Preprocessing
+
+__all__ = ["ClassMap", "Preprocessing"]

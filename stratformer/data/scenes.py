@@ -1,0 +1,90 @@
+"""What every data set offers: named scenes, split by purpose, that load as point clouds."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from stratformer.data.classes import ClassMap
+from stratformer.io import open_cloud, read_cloud
+from stratformer.structures.cloud import PointCloud
+
+
+class Scene(ABC):
+    """One scan. Scenes are picklable and hold no points.
+
+    Attributes:
+        name: Unique within its split; the key of its scores.
+        sources: The files it is made from. A change to any of them makes its cache entry stale.
+        labelled: False if it is known to have no labels, as in a benchmark's hidden test split.
+    """
+
+    def __init__(self, name: str, sources: Sequence[Path] = (), labelled: bool = True) -> None:
+        self.name = name
+        self.sources = tuple(sources)
+        self.labelled = labelled
+
+    @abstractmethod
+    def load(self) -> PointCloud:
+        """Returns all rows, with labels in the data set's own codes."""
+
+    def chunks(self, size: int) -> Iterator[PointCloud]:
+        """Yields the rows in order: ``size`` at a time if the scene can be streamed, otherwise all at once."""
+        yield self.load()
+
+    @cached_property
+    def num_points(self) -> int:
+        return len(self.load().xyz)
+
+    @property
+    def location(self) -> str:
+        """What messages call the scene."""
+        return str(self.sources[0]) if len(self.sources) == 1 else f"Scene {self.name}"
+
+    @property
+    def variant(self) -> str:
+        """Whatever decides the points besides the name and the sources, such as a reading option."""
+        return ""
+
+
+class FileScene(Scene):
+    """A scene that is one file in any readable format. ``columns`` names those of a file that does not."""
+
+    def __init__(self, name: str, path: Path, columns: str | Sequence[str] | None = None) -> None:
+        super().__init__(name, [path])
+        self.path = path
+        self._columns = columns
+
+    def load(self) -> PointCloud:
+        return read_cloud(self.path, columns=self._columns)
+
+    def chunks(self, size: int) -> Iterator[PointCloud]:
+        yield from open_cloud(self.path, columns=self._columns).chunks(size)
+
+    @cached_property
+    def num_points(self) -> int:
+        return open_cloud(self.path, columns=self._columns).num_points
+
+    @property
+    def variant(self) -> str:
+        return str(self._columns)
+
+
+class SceneDataset(ABC):
+    """Scenes by split. Constructors take the root folder and plain options, and do not touch the disk.
+
+    Attributes:
+        classes: The data set's own class map, or None if the config must give one.
+    """
+
+    classes: ClassMap | None = None
+
+    @abstractmethod
+    def scenes(self, split: str) -> list[Scene]:
+        """Returns the scenes of "train", "val" or "test" in a fixed order. A missing or empty split is an error."""
+
+    def held_out_splits(self) -> list[str]:
+        """The splits that are checked along with "train" before a run starts."""
+        return ["val"]
