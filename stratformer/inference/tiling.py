@@ -1,0 +1,148 @@
+"""Cuts a scene into overlapping tiles that fit a point budget.
+
+Everything here is measured in voxels from the scene's minimum, so tiles do not depend on where the scene lies.
+The scene's box is halved until each part fits. That gives a regular grid where density is even, and a cost that
+follows the number of points, not the extent, where it is not.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from stratformer.errors import InputError
+
+# A tile is cut across z only when it is this many times taller than wide: crowns need their ground.
+_TALLEST_ASPECT = 3.0
+# In a wider tile, as one stray point makes it, float32 coordinates would be too coarse.
+_WIDEST_TILE = 16_384
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a scene is cut.
+
+    Attributes:
+        max_points: most voxels in a tile, margins included. A scene within it is not cut.
+        overlap: a tile's margin on each side, as a fraction of its width.
+        shift: moves the grid by this many voxels along each axis, to see how much a result depends on the seams.
+    """
+
+    max_points: int = 80_000
+    overlap: float = 0.15
+    shift: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.max_points, int) or self.max_points < 1:
+            raise InputError(f"A tile's max_points must be a whole number of at least 1, not {self.max_points!r}.")
+        if not isinstance(self.overlap, (int, float)) or not 0 <= self.overlap <= 0.5:
+            raise InputError(f"The tile overlap must lie between 0 and 0.5, not {self.overlap!r}.")
+        if not isinstance(self.shift, (int, float)) or not 0 <= self.shift < math.inf:
+            raise InputError(f"The tile shift must be a number of voxels of at least 0, not {self.shift!r}.")
+
+    @property
+    def full_width(self) -> float:
+        """The side of a flat, fully occupied tile that fills the budget."""
+        return math.sqrt(self.max_points)
+
+    def margin(self, width: float = math.inf) -> float:
+        """The margin of a tile of this width; by default the widest margin that any tile has."""
+        return self.overlap * min(width, self.full_width)
+
+
+@dataclass(frozen=True)
+class Box:
+    """The half-open box low <= x < high; both are float64 [3]."""
+
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def of_scene(cls, last_centre: np.ndarray, shift: float) -> Box:
+        """The box to halve for a scene whose voxel centres run from 0.5 to `last_centre`."""
+        size = last_centre + 0.5
+        if not shift:
+            return cls(np.zeros(3), size)
+        low = -(shift % size)
+        return cls(low, low + 2 * size)  # Twice the size keeps the tiles' widths and moves only the cuts.
+
+    @property
+    def size(self) -> np.ndarray:
+        return self.high - self.low
+
+    def halves(self, axis: int) -> tuple[Box, Box]:
+        middle = np.where(np.arange(3) == axis, (self.low + self.high) / 2, np.nan)
+        return Box(self.low, np.fmin(self.high, middle)), Box(np.fmax(self.low, middle), self.high)
+
+    def contains(self, centres: np.ndarray, margin: float | np.ndarray = 0.0) -> np.ndarray:
+        """Which of the voxel centres [n, 3] lie in the box, once it is grown by `margin`."""
+        inside = np.ones(len(centres), dtype=bool)
+        for axis, (low, high) in enumerate(zip(self.low - margin, self.high + margin, strict=True)):
+            inside &= (centres[:, axis] >= low) & (centres[:, axis] < high)
+        return inside
+
+    def shrunk_to(self, first: np.ndarray, last: np.ndarray) -> Box:
+        """The smallest box reached by halving that still holds the centres from `first` to `last`."""
+        box = self
+        for axis in range(3):
+            while box.size[axis] > 1:
+                lower, upper = box.halves(axis)
+                if first[axis] < upper.low[axis] <= last[axis]:
+                    break
+                box = lower if last[axis] < upper.low[axis] else upper
+        return box
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The voxels that the network sees at once.
+
+    Attributes:
+        voxels: int64 [n], ascending.
+        weights: float32 [n], above 0. They fall linearly across the overlap, so neighbours blend without a seam.
+        owned: bool [n], true outside the margin. Exactly one tile owns each voxel.
+    """
+
+    voxels: np.ndarray
+    weights: np.ndarray
+    owned: np.ndarray
+
+
+def voxel_centres(coordinates: np.ndarray, voxel_size: float) -> np.ndarray:
+    """The centre of each coordinate's voxel, in voxels."""
+    return np.floor(coordinates / voxel_size) + 0.5
+
+
+def plan_tiles(centres: np.ndarray, box: Box, tiling: Tiling) -> Iterator[Tile]:
+    """Tiles that own those of the voxel centres [n, 3] that lie in `box`; the others serve as margin."""
+    pending = [(box, np.arange(len(centres)))]
+    while pending:
+        box, voxels = pending.pop()
+        voxels = voxels[box.contains(centres[voxels], tiling.margin())]
+        near = centres[voxels]
+        owned = box.contains(near)
+        if not owned.any():
+            continue
+        core = near[owned]
+        box = box.shrunk_to(core.min(axis=0), core.max(axis=0))
+        margin = tiling.margin(np.sort(box.size)[1:].mean())
+        seen = box.contains(near, margin)
+        fits = np.count_nonzero(seen) <= tiling.max_points and box.size.max() <= _WIDEST_TILE
+        if fits or box.size.max() <= 1:
+            yield Tile(voxels[seen], _blending_weights(near[seen], box, margin), owned[seen])
+        else:
+            pending.extend((half, voxels) for half in reversed(box.halves(_axis_to_cut(core, box))))
+
+
+def _axis_to_cut(core: np.ndarray, box: Box) -> int:
+    """The axis along which the voxels spread most. Unlike the box's sides, their spread resists stray points."""
+    spread = core.std(axis=0) if box.size.max() <= _WIDEST_TILE else box.size
+    return int(np.argmax(spread / (1, 1, _TALLEST_ASPECT)))
+
+
+def _blending_weights(centres: np.ndarray, box: Box, margin: float) -> np.ndarray:
+    depth = np.minimum(centres - box.low, box.high - centres) + margin
+    return np.minimum((depth + 0.5) / (2 * margin + 1), 1).prod(axis=1).astype(np.float32)
