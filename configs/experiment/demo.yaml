@@ -1,0 +1,14 @@
+# @package _global_
+# A small panoptic model on generated rooms. It needs no data.
+defaults:
+  - override /data: demo
+  - override /model: panoptic
+
+model:
+  backbone:
+    channels: [32, 48, 64]
+    depths: [1, 2, 1]
+    heads: [2, 3, 4]
+
+trainer:
+  max_steps: 300

@@ -1,0 +1,4 @@
+defaults:
+  - backbone: small
+
+_target_: stratformer.models.SemanticSegmenter

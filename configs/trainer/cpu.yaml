@@ -1,0 +1,12 @@
+# Arguments of Lightning's Trainer. Add others with +trainer.NAME=VALUE.
+accelerator: cpu
+devices: 1  # per node
+num_nodes: 1
+precision: 32-true  # or bf16-mixed; on a GPU also 16-mixed
+max_steps: null  # optimiser steps; the schedule spans them
+max_epochs: 100  # passes over the data, used when max_steps is null
+accumulate_grad_batches: 1
+gradient_clip_val: 5.0  # largest gradient norm; null: no clipping
+sync_batchnorm: false  # GPUs only
+log_every_n_steps: 10
+enable_progress_bar: true

@@ -1,0 +1,5 @@
+defaults:
+  - cpu
+
+accelerator: cuda  # ROCm builds of torch go by this name too
+precision: bf16-mixed

@@ -1,0 +1,1 @@
+"""The `stratformer` command. Each subcommand is a module with `main(argv) -> int`."""

@@ -1,0 +1,45 @@
+"""Stop between two steps on SIGTERM or Ctrl-C, on all ranks together."""
+
+import signal
+import threading
+from types import FrameType
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from stratformer.training.ranks import sum_over_ranks
+
+
+class Interrupted(SystemExit):
+    """The run was told to stop, and last.ckpt holds its latest step. The exit status is the shell's 128 + signal."""
+
+
+class StopSignal(Callback):
+    """Notes a stop signal, for the loop to act on at the end of the step.
+
+    It replaces Lightning's SIGTERM handler, which talks to the other ranks from inside the handler and saves nothing.
+    Lightning restores the process's own handlers when training ends.
+    """
+
+    def __init__(self) -> None:
+        self._received = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._note)
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                signal.signal(signal.SIGINT, self._note)
+        if trainer.received_sigterm:
+            self._received = signal.SIGTERM
+
+    def agreed(self, trainer: Trainer) -> int:
+        """Return the signal that any rank has received, or 0. Every rank must call this at the same point."""
+        if trainer.world_size == 1:
+            return self._received
+        votes = torch.tensor([bool(self._received)], device=trainer.strategy.root_device)
+        return (self._received or signal.SIGTERM) if sum_over_ranks({"votes": votes[0]})["votes"] else 0
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self._received = number
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
