@@ -1,0 +1,58 @@
+# @package _global_
+# Boxes and cylinders on a table, seen by one depth camera (the modified Object Segmentation Database).
+defaults:
+  - override /data: folder
+  - override /model: panoptic
+
+data:
+  classes: [{name: table, codes: 0}, {name: object, codes: 1, thing: true}]
+  ignore: [-1]
+  label_field: semantic
+  instance_field: instance
+  up_axis: -z  # toward the camera, so that normals face it
+  voxel_size: 0.01
+  features: [signed_colour, normals]
+  crop_points: 4000
+  crop_balance: 1.0
+  draw: uniform
+  passes: 20
+  augment:
+    paste:
+      count: [0, 14]
+      up: plane
+      single_view: true
+      touching: 0.5
+      stacked: 0.25
+      leaning: 0.2
+      spin: 30
+      scale: [0.6, 1.15]
+      stretch: 0.25
+      recolour: 0.7
+    flip: null
+    rotate: {degrees: 15}
+    tilt: {degrees: 12}
+    scale: {factor: [0.9, 1.1]}
+    colour_jitter: {}
+
+model:
+  backbone:
+    channels: [32, 64, 96, 128]
+    depths: [1, 2, 2, 2]
+    heads: [2, 4, 6, 8]
+    drop_path: 0.0
+
+optimizer:
+  lr: 0.003
+
+trainer:
+  max_steps: 6000
+  gradient_clip_val: 10.0
+
+# The val scenes hold two or three objects, which an early model finds as well as the final one. Their score
+# cannot choose a checkpoint for cluttered scenes, so the only validation is that of the last step.
+validation:
+  every_steps: ${trainer.max_steps}
+checkpoint_every_steps: 500
+
+tiling:
+  max_points: 30000  # a whole scene

@@ -1,0 +1,1 @@
+"""The query decoder: B scenes with Q queries each, of width D, read N points without padding."""
