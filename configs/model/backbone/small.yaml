@@ -1,0 +1,15 @@
+# Keyword arguments of stratformer.models.StratifiedBackbone. This size trains in minutes on a CPU.
+voxel_size: ${data.voxel_size}
+channels: [32, 64, 96, 128]  # one entry per level, finest first; each level keeps a quarter of the points
+depths: [2, 2, 2, 2]
+heads: [2, 4, 6, 8]
+window_voxels: 4  # the side of a window at level 0; it doubles with each level
+bins_per_window: 8  # the resolution of the relative position tables
+sparse_key_scale: 8  # one point in this many is also a key in a window twice as large; 0 gives plain windows (Swin)
+level0_attention: true  # false: a second convolution instead, which is cheaper
+drop_path: 0.1
+activation_checkpointing: false
+# Your own classes, each as {_target_: module.Class, ...}: see docs/models.md.
+pattern: null
+attention: null
+block: null

@@ -1,0 +1,5 @@
+# The published plain-window (Swin) variant for S3DIS.
+defaults:
+  - s3dis
+
+sparse_key_scale: 0

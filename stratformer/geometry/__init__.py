@@ -1,0 +1,5 @@
+"""Levels, neighbours and attention windows: all that depends on coordinates alone, built before the network runs."""
+
+from stratformer.geometry.windows import LevelPoints
+
+__all__ = ["LevelPoints"]

@@ -1,0 +1,15 @@
+"""Batch normalisation over the rows of a packed batch."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class PointBatchNorm(nn.BatchNorm1d):
+    """BatchNorm on [N, C]. Fewer than two rows have no variance, so they use the running statistics and leave them."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if features.shape[0] > 1:
+            return super().forward(features)
+        return F.batch_norm(features, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)

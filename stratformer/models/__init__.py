@@ -1,0 +1,16 @@
+"""Networks. They take plain arguments, which a checkpoint can store."""
+
+from stratformer.models.backbone import StratifiedBackbone
+from stratformer.models.decoder.output import PanopticOutput, QueryPrediction
+from stratformer.models.original import from_original_weights
+from stratformer.models.panoptic import PanopticSegmenter
+from stratformer.models.semantic import SemanticSegmenter
+
+__all__ = [
+    "PanopticOutput",
+    "PanopticSegmenter",
+    "QueryPrediction",
+    "SemanticSegmenter",
+    "StratifiedBackbone",
+    "from_original_weights",
+]
