@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -80,12 +81,13 @@ def _heights_on_grid(
 
 def _without_outliers(lows: np.ndarray) -> np.ndarray:
     """Raises pits to the level of their surroundings. A cell with too few occupied neighbours becomes empty (inf)."""
-    side = 2 * _OUTLIER_REACH + 1
     padded = np.pad(lows, _OUTLIER_REACH, constant_values=np.inf)
-    # An insertion sort over shifted views; several times faster than ndimage.rank_filter.
-    lowest = [np.full_like(lows, np.inf) for _ in range(_OUTLIER_RANK + 1)]
-    for row, column in np.ndindex(side, side):
-        level = padded[row : row + lows.shape[0], column : column + lows.shape[1]]
+    occupied = np.flatnonzero(np.isfinite(padded))
+    # An insertion sort over the neighbours of occupied cells; several times faster than ndimage.rank_filter.
+    lowest = [np.full(len(occupied), np.inf) for _ in range(_OUTLIER_RANK + 1)]
+    for row, column in itertools.product(range(-_OUTLIER_REACH, _OUTLIER_REACH + 1), repeat=2):
+        level = padded.take(occupied + (row * padded.shape[1] + column))
         for rank, kept in enumerate(lowest):
             lowest[rank], level = np.minimum(kept, level), np.maximum(kept, level)
-    return np.maximum(lows, lowest[-1])
+    padded.put(occupied, np.maximum(padded.take(occupied), lowest[-1]))
+    return padded[_OUTLIER_REACH:-_OUTLIER_REACH, _OUTLIER_REACH:-_OUTLIER_REACH]

@@ -157,7 +157,7 @@ def _blocks(part: np.ndarray, preprocessing: Preprocessing, anchor: np.ndarray) 
 def _within_cap(voxel_of_point: np.ndarray, opens_voxel: np.ndarray) -> np.ndarray:
     """Keeps each voxel's first point, and its others with a chance that leaves about the cap."""
     others = np.bincount(voxel_of_point)[voxel_of_point] - 1
-    return opens_voxel | (np.random.default_rng(0).random(len(others)) * others < _MAX_POINTS_PER_VOXEL - 1)
+    return opens_voxel | (np.random.default_rng(len(others)).random(len(others)) * others < _MAX_POINTS_PER_VOXEL - 1)
 
 
 def _describe(block: np.ndarray, voxels: int, num_classes: int) -> dict[str, object]:

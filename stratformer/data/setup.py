@@ -34,8 +34,9 @@ log = logging.getLogger(__name__)
 DATASET_KINDS = {
     "folder": "stratformer.data.folder:FolderDataset",
     "demo": "stratformer.data.demo:DemoDataset",
-    "s3dis": "stratformer.data.benchmarks:S3DISDataset",
-    "scannet": "stratformer.data.benchmarks:ScanNetDataset",
+    "s3dis": "stratformer.data.benchmarks.s3dis:S3DISDataset",
+    "scannet": "stratformer.data.benchmarks.scannet:ScanNetDataset",
+    "pointcept": "stratformer.data.benchmarks.pointcept:PointceptDataset",
 }
 _OWN_KEYS = ("root", "dataset", "classes", "ignore", "augment", "cache_dir")
 
