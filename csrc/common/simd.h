@@ -10,8 +10,10 @@
 
 #if defined(_MSC_VER)
 #define SF_INLINE __forceinline
+#define SF_INLINE_LAMBDA
 #else
 #define SF_INLINE inline __attribute__((always_inline))
+#define SF_INLINE_LAMBDA __attribute__((always_inline))
 #endif
 
 namespace sf {
@@ -23,8 +25,9 @@ using LaneMask = uint32_t;  // Bit i stands for lane i.
 // Each of these defines Vec, with:
 //   Vec::all(x), Vec::load(p), Vec::load(p, n) (zeros after n lanes), store(p), store(p, n), store_int(p) (truncates)
 //   + - * /, fma(a, b, c) = a * b + c, max(a, b) and min(a, b) (b where either is NaN), sum(v), largest(v)
-//   less(a, b) -> LaneMask, select(mask, a, b), times_power_of_two(v, n), sum_each(v[16]) (lane i = sum(v[i]))
-//   nonzero_bytes(p) -> LaneMask of 16 bytes, and kRegisterVecs, the number of Vecs that the registers hold
+//   less(a, b) -> LaneMask, select(mask, a, b), times_power_of_two(v, n) (n in -127..127; 0 at -127)
+//   finish_sums of four fold_four(a, b, c, d): the sums of sixteen Vecs, one in each lane
+//   kRegisterVecs, the number of Vecs that the registers hold
 #if defined(__AVX512F__)
 #include "common/simd_avx512.h"
 #elif defined(__AVX2__)
@@ -37,10 +40,9 @@ namespace sf {
 
 SF_INLINE Vec& operator+=(Vec& a, Vec b) { return a = a + b; }
 
-// e^x for x up to 88, within about 2 ulp. Below -87 it is exactly 0, so -inf gives 0; NaN stays NaN.
+// e^x for x up to 88, within about 2 ulp. Below -87.7 it is exactly 0, so -inf gives 0; NaN stays NaN.
 SF_INLINE Vec exp(Vec x) {
-  const Vec lowest = Vec::all(-87.0f), rounder = Vec::all(12582912.0f);  // Adding 1.5 * 2^23 rounds to an integer.
-  const LaneMask underflows = less(x, lowest);
+  const Vec lowest = Vec::all(-88.0f), rounder = Vec::all(12582912.0f);  // Adding 1.5 * 2^23 rounds to an integer.
   x = min(Vec::all(88.0f), max(lowest, x));
   const Vec n = fma(x, Vec::all(1.44269504f), rounder) - rounder;
   const Vec r = fma(n, Vec::all(2.12194440e-4f), fma(n, Vec::all(-0.693359375f), x));  // x - n ln 2, in two parts
@@ -48,7 +50,7 @@ SF_INLINE Vec exp(Vec x) {
   for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = fma(series, r, Vec::all(term));
   }
-  return select(underflows, Vec::all(0.0f), times_power_of_two(series, n));
+  return times_power_of_two(series, n);
 }
 
 constexpr int64_t vecs_for(int64_t floats) { return (floats + kLanes - 1) / kLanes; }

@@ -79,26 +79,27 @@ SF_INLINE __m256 power_of_two(__m256 n) {
 
 SF_INLINE Vec times_power_of_two(Vec v, Vec n) { return v * Vec{power_of_two(n.low), power_of_two(n.high)}; }
 
-SF_INLINE LaneMask nonzero_bytes(const uint8_t* p) {
-  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(p));
-  return static_cast<LaneMask>(_mm_movemask_epi8(_mm_cmpeq_epi8(bytes, _mm_setzero_si128()))) ^ 0xFFFFu;
-}
-
 // A transposing tree: each step halves the number of vectors and of partial sums per input.
-SF_INLINE __m256 sum_eight(const Vec* v) {
-  __m256 pairs[4], quads[2];
-  for (int i = 0; i < 4; ++i) {
-    const __m256 a = _mm256_add_ps(v[2 * i].low, v[2 * i].high), b = _mm256_add_ps(v[2 * i + 1].low, v[2 * i + 1].high);
-    pairs[i] = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-  }
-  for (int i = 0; i < 2; ++i) {
-    const __m256 a = pairs[2 * i], b = pairs[2 * i + 1];
-    quads[i] = _mm256_add_ps(_mm256_shuffle_ps(a, b, 0x44), _mm256_shuffle_ps(a, b, 0xEE));
-  }
-  const __m256 a = quads[0], b = quads[1];
-  return _mm256_add_ps(_mm256_permute2f128_ps(a, b, 0x20), _mm256_permute2f128_ps(a, b, 0x31));
+struct FourSums {
+  __m256 halves;
+};
+
+SF_INLINE __m256 fold_two(Vec a, Vec b) {
+  const __m256 x = _mm256_add_ps(a.low, a.high), y = _mm256_add_ps(b.low, b.high);
+  return _mm256_add_ps(_mm256_unpacklo_ps(x, y), _mm256_unpackhi_ps(x, y));
 }
 
-SF_INLINE Vec sum_each(const Vec* v) { return {sum_eight(v), sum_eight(v + 8)}; }
+SF_INLINE FourSums fold_four(Vec a, Vec b, Vec c, Vec d) {
+  const __m256 ab = fold_two(a, b), cd = fold_two(c, d);
+  return {_mm256_add_ps(_mm256_shuffle_ps(ab, cd, 0x44), _mm256_shuffle_ps(ab, cd, 0xEE))};
+}
+
+SF_INLINE __m256 fold_halves(__m256 a, __m256 b) {
+  return _mm256_add_ps(_mm256_permute2f128_ps(a, b, 0x21), _mm256_blend_ps(a, b, 0xF0));
+}
+
+SF_INLINE Vec finish_sums(FourSums a, FourSums b, FourSums c, FourSums d) {
+  return {fold_halves(a.halves, b.halves), fold_halves(c.halves, d.halves)};
+}
 
 }  // namespace sf

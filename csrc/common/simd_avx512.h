@@ -38,34 +38,30 @@ SF_INLINE Vec min(Vec a, Vec b) { return {_mm512_min_ps(a.raw, b.raw)}; }
 SF_INLINE float sum(Vec v) { return _mm512_reduce_add_ps(v.raw); }
 SF_INLINE float largest(Vec v) { return _mm512_reduce_max_ps(v.raw); }
 SF_INLINE LaneMask less(Vec a, Vec b) { return _mm512_cmp_ps_mask(a.raw, b.raw, _CMP_LT_OQ); }
-SF_INLINE Vec times_power_of_two(Vec v, Vec n) { return {_mm512_scalef_ps(v.raw, n.raw)}; }
+
+SF_INLINE Vec times_power_of_two(Vec v, Vec n) {
+  return {_mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(n.raw, _mm512_set1_ps(-127.0f), _CMP_NEQ_UQ), v.raw, n.raw)};
+}
 
 SF_INLINE Vec select(LaneMask mask, Vec a, Vec b) {
   return {_mm512_mask_blend_ps(static_cast<__mmask16>(mask), b.raw, a.raw)};
 }
 
-SF_INLINE LaneMask nonzero_bytes(const uint8_t* p) {
-  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(p));
-  return _mm_test_epi8_mask(bytes, bytes);
+// A transposing tree: each step halves the number of vectors and of partial sums per input.
+using FourSums = Vec;
+
+SF_INLINE FourSums fold_four(Vec a, Vec b, Vec c, Vec d) {
+  const __m512 ab = _mm512_add_ps(_mm512_unpacklo_ps(a.raw, b.raw), _mm512_unpackhi_ps(a.raw, b.raw));
+  const __m512 cd = _mm512_add_ps(_mm512_unpacklo_ps(c.raw, d.raw), _mm512_unpackhi_ps(c.raw, d.raw));
+  return {_mm512_add_ps(_mm512_shuffle_ps(ab, cd, 0x44), _mm512_shuffle_ps(ab, cd, 0xEE))};
 }
 
-// A transposing tree: each step halves the number of vectors and of partial sums per input.
-SF_INLINE Vec sum_each(const Vec* v) {
-  __m512 pairs[8], quads[4], octets[2];
-  for (int i = 0; i < 8; ++i) {
-    const __m512 a = v[2 * i].raw, b = v[2 * i + 1].raw;
-    pairs[i] = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
-  }
-  for (int i = 0; i < 4; ++i) {
-    const __m512 a = pairs[2 * i], b = pairs[2 * i + 1];
-    quads[i] = _mm512_add_ps(_mm512_shuffle_ps(a, b, 0x44), _mm512_shuffle_ps(a, b, 0xEE));
-  }
-  for (int i = 0; i < 2; ++i) {
-    const __m512 a = quads[2 * i], b = quads[2 * i + 1];
-    octets[i] = _mm512_add_ps(_mm512_shuffle_f32x4(a, b, 0x88), _mm512_shuffle_f32x4(a, b, 0xDD));
-  }
-  const __m512 a = octets[0], b = octets[1];
-  return {_mm512_add_ps(_mm512_shuffle_f32x4(a, b, 0x88), _mm512_shuffle_f32x4(a, b, 0xDD))};
+SF_INLINE Vec fold_quarters(Vec a, Vec b) {
+  return {_mm512_add_ps(_mm512_shuffle_f32x4(a.raw, b.raw, 0x88), _mm512_shuffle_f32x4(a.raw, b.raw, 0xDD))};
+}
+
+SF_INLINE Vec finish_sums(FourSums a, FourSums b, FourSums c, FourSums d) {
+  return fold_quarters(fold_quarters(a, b), fold_quarters(c, d));
 }
 
 }  // namespace sf

@@ -1,0 +1,142 @@
+#include "attention/pair_list.h"
+
+namespace sf {
+namespace {
+
+template <class Buffer>
+void grow(Buffer& buffer, size_t size) {
+  if (buffer.size() < size) buffer.resize(size);
+}
+
+// The same hash as dropout_hash in stratformer/ops/backends/problem.py.
+SF_INLINE uint32_t mix(uint32_t bits) {
+  bits = (bits ^ bits >> 16) * 0x7FEB352Du;
+  bits = (bits ^ bits >> 15) * 0x846CA68Bu;
+  return bits ^ bits >> 16;
+}
+
+}  // namespace
+
+void PairList::list_all(const Tile& tile, Span keys) {
+  const int64_t padded = round_to_lanes(keys.size());
+  all_keys_.assign(static_cast<size_t>(padded), 0);
+  for (int64_t j = 0; j < keys.size(); ++j) all_keys_[j] = static_cast<int32_t>(j * kLanes);
+  rows_.resize(static_cast<size_t>(tile.queries.size()));
+  capacity_ = rows_.size() * static_cast<size_t>(padded);
+  for (int64_t i = 0; i < tile.queries.size(); ++i) {
+    const int64_t first_pair = tile.pair(tile.queries.begin + i, keys.begin);
+    rows_[i] = {all_keys_.data(), nullptr, nullptr, nullptr, keys.size(), i * padded, first_pair};
+  }
+}
+
+bool PairList::list_visible(const sf_attention& problem, const Tile& tile, Span keys, int64_t head) {
+  list_all(tile, keys);
+  if (problem.causal && !problem.query_rank) {
+    const int64_t shift = tile.group_keys.end - tile.group_queries.end + tile.queries.begin - keys.begin;
+    for (int64_t i = 0; i < tile.queries.size(); ++i) rows_[i].count = std::clamp<int64_t>(i + shift + 1, 0, keys.size());
+  }
+  if (problem.mask || problem.query_rank) drop_hidden(problem, tile, keys, head);
+  if (std::none_of(rows_.begin(), rows_.end(), [](const PairRow& row) { return row.count > 0; })) return false;
+  if (problem.num_bins) find_bins(problem, tile, keys);
+  return true;
+}
+
+void PairList::drop_hidden(const sf_attention& problem, const Tile& tile, Span keys, int64_t head) {
+  grow(visible_keys_, capacity_ + kLanes);
+  grow(visible_, static_cast<size_t>(keys.size()));
+  const int64_t step = problem.mask_heads;
+  int64_t at = 0;
+  for (int64_t i = 0; i < tile.queries.size(); ++i) {
+    PairRow& row = rows_[i];
+    const int64_t candidates = row.count;
+    const uint8_t* visible = problem.mask ? problem.mask + row.first_pair * step + (step > 1 ? head : 0) : nullptr;
+    if (problem.query_rank || step > 1) {
+      for (int64_t j = 0; j < candidates; ++j) visible_[j] = !visible || visible[j * step];
+      visible = visible_.data();
+    }
+    if (problem.query_rank) {
+      const int64_t rank = problem.query_rank[row_at(problem.pattern.queries, tile.queries.begin + i)];
+      for (int64_t j = 0; j < candidates; ++j) {
+        visible_[j] &= problem.key_rank[row_at(problem.pattern.keys, keys.begin + j)] <= rank;
+      }
+    }
+    int32_t* kept = visible_keys_.data() + at;
+    int64_t count = 0;
+    for (int64_t j = 0; j < candidates; ++j) {  // Without a branch, which a random mask would defeat.
+      kept[count] = static_cast<int32_t>(j * kLanes);
+      count += visible[j] != 0;
+    }
+    std::fill_n(kept + count, 4, 0);
+    row.key = kept;
+    row.count = count;
+    row.at = at;
+    at += round_to_lanes(count);
+  }
+}
+
+void PairList::find_bins(const sf_attention& problem, const Tile& tile, Span keys) {
+  const Vec offset = Vec::all(static_cast<float>(problem.position_offset));
+  const Vec inverse_step = Vec::all(static_cast<float>(problem.inverse_step));
+  const Vec last_bin = Vec::all(static_cast<float>(problem.num_bins - 1));
+  const int64_t padded = round_to_lanes(keys.size());
+  for (int axis = 0; axis < 3; ++axis) {
+    grow(key_xyz_[axis], 2 * static_cast<size_t>(padded));
+    grow(bins_[axis], capacity_);
+    float *all = key_xyz_[axis].data(), *visible = all + padded;
+    for (int64_t j = 0; j < keys.size(); ++j) {
+      all[j] = problem.key_xyz[3 * row_at(problem.pattern.keys, keys.begin + j) + axis];
+    }
+    const auto first_row = static_cast<int32_t>(axis * problem.num_bins);
+    for (int64_t i = 0; i < tile.queries.size(); ++i) {
+      PairRow& row = rows_[i];
+      const int64_t count = row.count;
+      const bool filtered = row.key != all_keys_.data();
+      for (int64_t p = 0; filtered && p < count; ++p) visible[p] = all[row.key[p] / kLanes];
+      const float* coordinates = filtered ? visible : all;
+      const Vec query = Vec::all(problem.query_xyz[3 * row_at(problem.pattern.queries, tile.queries.begin + i) + axis]);
+      int32_t* bins = bins_[axis].data() + row.at;
+      for (int64_t p = 0; p < count; p += kLanes) {
+        const Vec scaled = ((query - Vec::load(coordinates + p)) + offset) * inverse_step;
+        int32_t bin[kLanes];
+        min(max(scaled, Vec::all(0.0f)), last_bin).store_int(bin);  // In this order NaN becomes 0.
+        for (int lane = 0; lane < kLanes; ++lane) bins[p + lane] = (bin[lane] + first_row) * kLanes;
+      }
+      (axis == 0 ? row.x : axis == 1 ? row.y : row.z) = bins;
+    }
+  }
+}
+
+void PairList::add_bias(const sf_attention& problem, int64_t head, float* logits) const {
+  const int64_t step = problem.bias_heads;
+  const float* bias = problem.bias + (step > 1 ? head : 0);
+  for (const PairRow& row : rows_) {
+    for (int64_t p = 0; p < row.count; ++p) logits[row.at + p] += bias[row.pair(p) * step];
+  }
+}
+
+void PairList::add_bias_gradient(const sf_attention& problem, int64_t head, const float* grad_logits,
+                                 float* grad_bias) const {
+  const int64_t step = problem.bias_heads;
+  grad_bias += step > 1 ? head : 0;
+  for (const PairRow& row : rows_) {
+    for (int64_t p = 0; p < row.count; ++p) grad_bias[row.pair(p) * step] += grad_logits[row.at + p];
+  }
+}
+
+void PairList::dropout_factors(const sf_attention& problem, int64_t head, float* factors) const {
+  const auto seed = static_cast<uint32_t>(problem.seed), threshold = static_cast<uint32_t>(problem.drop_threshold);
+  const uint32_t head_seed = static_cast<uint32_t>(problem.seed >> 32) + static_cast<uint32_t>(head) * 0x85EBCA77u;
+  const auto keep_scale = static_cast<float>(problem.keep_scale);
+  for (const PairRow row : rows_) {
+    // The upper half of the pair number changes at most once within a row, which keeps the loop in 32 bits.
+    const auto low = static_cast<uint32_t>(row.first_pair), high = static_cast<uint32_t>(row.first_pair >> 32);
+    const uint32_t stream = mix(head_seed + high * 0x9E3779B1u), next = mix(head_seed + (high + 1) * 0x9E3779B1u);
+    for (int64_t p = 0; p < round_to_lanes(row.count); ++p) {
+      const uint32_t pair = low + static_cast<uint32_t>(row.key[p]) / kLanes;
+      const uint32_t hash = mix(mix(pair + seed) ^ (pair < low ? next : stream)) >> 8;
+      factors[row.at + p] = hash >= threshold ? keep_scale : 0.0f;
+    }
+  }
+}
+
+}  // namespace sf

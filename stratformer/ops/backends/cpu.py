@@ -1,0 +1,68 @@
+"""The fused CPU kernels of csrc/attention. They compute in float32, to which bf16 and fp16 inputs are widened."""
+
+import torch
+from torch import Tensor
+
+from stratformer.ops import _native
+from stratformer.ops.backends import _cpu_structs as c
+from stratformer.ops.backends.problem import Gradients, Problem
+
+
+def forward(problem: Problem) -> tuple[Tensor, Tensor]:
+    dtype, problem = problem.q.dtype, _widened(problem)
+    out = problem.q.new_empty((*problem.q.shape[:2], problem.v.shape[2]))
+    lse = problem.q.new_empty(problem.q.shape[:2])
+    _native.call("sf_attention_forward", _describe(problem), c.rows(out), lse, torch.get_num_threads())
+    return out.to(dtype), lse
+
+
+def backward(
+    problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, gradients: Gradients
+) -> None:
+    problem, out, grad_out = _widened(problem), c.readable(out), c.readable(grad_out)
+    sums = [x if x.dtype == torch.float32 else lse.new_empty(x.shape) for x in gradients[:3]]
+    *tables, bias = (None if x is None else x.zero_().data_ptr() for x in gradients[3:])
+    _native.call(
+        "sf_attention_backward",
+        _describe(problem),
+        c.rows(out),
+        lse.contiguous(),
+        c.rows(grad_out),
+        grad_lse.contiguous(),
+        c.AttentionGradients(*map(c.rows, sums), c.Tables(*tables), bias),
+        torch.get_num_threads(),
+    )
+    for gradient, total in zip(gradients[:3], sums, strict=True):
+        if gradient is not total:
+            gradient.copy_(total)
+
+
+def _widened(problem: Problem) -> Problem:
+    return problem._replace(q=c.readable(problem.q), k=c.readable(problem.k), v=c.readable(problem.v))
+
+
+def _describe(problem: Problem) -> c.Attention:
+    bias, mask = problem.bias, problem.mask
+    pattern = c.Pattern(
+        c.lists(problem.query_offsets, problem.query_index, len(problem.q)),
+        c.lists(problem.key_offsets, problem.key_index, len(problem.k)),
+        min(len(problem.query_offsets), len(problem.key_offsets)) - 1,
+        problem.q.shape[1],
+        min((len(per_pair) for per_pair in (bias, mask) if per_pair is not None), default=-1),
+    )
+    return c.Attention(
+        pattern,
+        *map(c.rows, (problem.q, problem.k, problem.v)),
+        c.Tables(*map(c.address, problem.tables)),
+        *map(c.address, (problem.query_xyz, problem.key_xyz, bias, mask, problem.query_rank, problem.key_rank)),
+        problem.num_bins,
+        0 if bias is None else bias.shape[1],
+        0 if mask is None else mask.shape[1],
+        problem.causal,
+        0 if problem.seed is None else int(problem.seed),
+        problem.drop_threshold,
+        problem.scale,
+        problem.position_offset,
+        problem.inverse_step,
+        problem.keep_scale,
+    )
