@@ -3,6 +3,7 @@ root: null
 dataset:
   kind: folder
   splits: null  # instead of the folders: {train: [files, folders or globs below root], val: [...]}
+  columns: null  # names for the columns of text files without a header, such as "x y z label"
 cache_dir: null  # for prepared copies of large data; null is the user's cache folder
 
 classes: null  # such as [{name: ground, codes: 2}, {name: tree, codes: [4, 5], output: 5, thing: true}]
@@ -19,6 +20,7 @@ features: [constant]
 crop_points: 8000  # voxels in a training crop
 crop_shape: column  # or sphere
 crop_balance: 0.0  # the share of crops that are centred on a class drawn at random
+crop_classes: null  # the names of the classes to draw from; null: all
 batch_points: ${.crop_points}  # voxels in one device's batch
 scenes_per_step: null  # a fixed number of crops per optimiser step, over all devices
 draw: by_size  # or uniform: one crop per scene and pass

@@ -34,7 +34,7 @@ class DemoDataset(SceneDataset):
 
     Args:
         root: None to generate the rooms, or a folder data set with the same classes and fields.
-        splits: As for a folder data set, if there is a ``root``.
+        splits, columns: As for a folder data set, if there is a ``root``.
         train_rooms: The size of the train split.
         held_out_rooms: The size of the val split, and of the test split.
         density: Points per square metre.
@@ -48,6 +48,7 @@ class DemoDataset(SceneDataset):
         self,
         root: str | Path | None = None,
         splits: Mapping[str, Sequence[str]] | None = None,
+        columns: str | Sequence[str] | None = None,
         train_rooms: int = 32,
         held_out_rooms: int = 4,
         density: float = 600,
@@ -55,7 +56,7 @@ class DemoDataset(SceneDataset):
         for name, value in (("train_rooms", train_rooms), ("held_out_rooms", held_out_rooms), ("density", density)):
             if not isinstance(value, (int, float)) or not value >= 1:
                 raise InputError(f"data.dataset.{name} must be at least 1, not {value!r}.")
-        self._folder = None if root is None else FolderDataset(root, splits)
+        self._folder = None if root is None else FolderDataset(root, splits, columns)
         self._rooms = {split: int(train_rooms if split == "train" else held_out_rooms) for split in _SPLITS}
         self._density = density
 

@@ -52,7 +52,7 @@ class FolderDataset(SceneDataset):
 
     def held_out_splits(self) -> list[str]:
         root = self._existing_root()
-        has_test = self._splits["test"] if "test" in self._splits else _files_below(root / "test")[0]
+        has_test = self._splits["test"] if "test" in self._splits else files_below(root / "test")[0]
         return ["val", "test"] if has_test else ["val"]
 
     def _existing_root(self) -> Path:
@@ -86,7 +86,7 @@ class FolderDataset(SceneDataset):
 
 
 def _clouds_below(folder: Path, split: str) -> list[Path]:
-    clouds, others = _files_below(folder)
+    clouds, others = files_below(folder)
     if not clouds:
         found = f"only files such as {others[0].name}" if others else "no files"
         raise InputError(
@@ -99,7 +99,7 @@ def _clouds_below(folder: Path, split: str) -> list[Path]:
     return clouds
 
 
-def _files_below(folder: Path) -> tuple[list[Path], list[Path]]:
+def files_below(folder: Path) -> tuple[list[Path], list[Path]]:
     """Returns the point clouds and the other files. Follows links, each folder once, and leaves out hidden names."""
     if not folder.is_dir():
         return [], []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,9 @@ import numpy as np
 from stratformer.data.points import Points
 from stratformer.data.preparation import BLOCKS_FILE, POINTS_FILE, from_records, read_survey
 from stratformer.errors import InputError
+
+# Distant points only tell where the ground is, for which a few suffice.
+_OUTER_STRIDE = 8
 
 
 class PreparedScene:
@@ -33,10 +37,10 @@ class PreparedScene:
         self._path = folder / POINTS_FILE
         self._records = np.fromfile(self._path, self._dtype) if in_memory else None
 
-    def random_point(self, rng: np.random.Generator, balanced: bool = False) -> np.ndarray:
-        """Returns the xyz of a random point or, if ``balanced``, of a random point of a random class."""
-        present = np.flatnonzero(self._label_counts.any(axis=0))
-        label = rng.choice(present) if balanced and len(present) else None
+    def random_point(self, rng: np.random.Generator, classes: Sequence[int] = ()) -> np.ndarray:
+        """Returns the xyz of a random point: of a random one of ``classes`` if the scene has any of them."""
+        present = [label for label in classes if self.survey.label_counts[label]]
+        label = rng.choice(present) if present else None
         weights = self._voxels if label is None else self._label_counts[:, label]
         records = self._read(np.array([rng.choice(len(weights), p=weights / weights.sum())]))
         if label is not None:
@@ -59,12 +63,15 @@ class PreparedScene:
             inner, outer = (inner, middle) if counts @ covered >= voxels else (middle, outer)
         return outer
 
-    def around(self, centre: np.ndarray, radius: float) -> Points:
-        """Returns the points within a horizontal distance of ``centre``."""
-        records = self._read(np.flatnonzero(self._distances(centre) <= radius))
+    def around(self, centre: np.ndarray, radius: float, outer_radius: float = 0.0) -> Points:
+        """Returns the points within a horizontal ``radius`` of ``centre``, and some up to ``outer_radius``."""
+        outer_radius = max(radius, outer_radius)
+        records = self._read(np.flatnonzero(self._distances(centre) <= outer_radius))
         if radius < np.inf:
-            x, y = records["xyz"][:, 0] - centre[0], records["xyz"][:, 1] - centre[1]
-            records = records.take(np.flatnonzero(x * x + y * y <= radius * radius))
+            squared = (records["xyz"][:, 0] - centre[0]) ** 2 + (records["xyz"][:, 1] - centre[1]) ** 2
+            kept = squared <= radius**2
+            kept[::_OUTER_STRIDE] = squared[::_OUTER_STRIDE] <= outer_radius**2
+            records = records.take(np.flatnonzero(kept))
         return from_records(records)
 
     def _distances(self, centre: np.ndarray) -> np.ndarray:
@@ -79,12 +86,18 @@ class PreparedScene:
         if self._records is not None:
             stored = self._records.view(np.uint8)
             return np.concatenate([stored[start:end] for start, end in spans]).view(self._dtype)
+        sizes = [end - start for start, end in spans]
+        data = np.empty(sum(sizes), np.uint8)
         try:
             # Plain reads rather than a memory map, whose pages would pile up in every loader worker.
-            pieces = [np.fromfile(self._path, np.uint8, end - start, offset=start) for start, end in spans]
-        except FileNotFoundError as error:
+            with self._path.open("rb") as stream:
+                for (start, _), piece in zip(spans, np.split(data, np.cumsum(sizes)[:-1]), strict=True):
+                    stream.seek(start)
+                    if stream.readinto(piece.data) != len(piece):
+                        raise EOFError
+        except (FileNotFoundError, EOFError) as error:
             raise InputError(
                 f"The prepared copy of scene {self.name} has gone from {self._path.parent}: the cache was cleared, or "
                 "the scene changed and was prepared anew. Start or resume the run again."
             ) from error
-        return np.concatenate(pieces).view(self._dtype)
+        return data.view(self._dtype)

@@ -109,12 +109,12 @@ class Preprocessing:
         """Returns those of "labels", "instances" and "superpoints" that apply, each int64 [N] for all rows."""
         found = {}
         if self.superpoint_field is not None:
-            found["superpoints"] = _ids(self._annotation("superpoint_field", cloud, source), source, "superpoint")
+            found["superpoints"] = as_ids(self._annotation("superpoint_field", cloud, source), source, "superpoint")
         if classes is None:
             return found
         labels = found["labels"] = classes.encode(self._annotation("label_field", cloud, source), source)
         if self.instance_field is not None:
-            ids = _ids(self._annotation("instance_field", cloud, source), source, "instance")
+            ids = as_ids(self._annotation("instance_field", cloud, source), source, "instance")
             # Many data sets number their objects per class, so an object is a pair of id and class.
             found["instances"] = np.where(np.isin(labels, classes.things) & (ids >= 0), ids * len(classes) + labels, -1)
         return found
@@ -194,7 +194,7 @@ class Preprocessing:
         return scalar_field(cloud, name, source)
 
 
-def _ids(values: np.ndarray, source: str, what: str) -> np.ndarray:
+def as_ids(values: np.ndarray, source: str, what: str) -> np.ndarray:
     """Casts ids to int64. Some programs store them as floats, with NaN for none."""
     if values.dtype.kind == "f":
         values = np.where(np.isfinite(values), values, IGNORED)

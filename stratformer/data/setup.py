@@ -48,7 +48,10 @@ def open_dataset(description: Mapping[str, Any], root: str | Path | None) -> Sce
     if kind not in DATASET_KINDS:
         raise InputError(f"Unknown data.dataset.kind {kind!r}. Choose from {', '.join(DATASET_KINDS)}.")
     dataset_class = pkgutil.resolve_name(DATASET_KINDS[kind])
-    _refuse_unknown(options, list(inspect.signature(dataset_class).parameters)[1:], "data.dataset")
+    known = list(inspect.signature(dataset_class).parameters)[1:]
+    # A config that extends another kind's inherits that kind's unset options.
+    options = {key: value for key, value in options.items() if key in known or value is not None}
+    _refuse_unknown(options, known, "data.dataset")
     return dataset_class(root, **options)
 
 
@@ -63,6 +66,7 @@ class DataSetup:
         self.classes = _class_map(config, self.dataset)
         self.preprocessing = _preprocessing(config, self.classes)
         self._sampling = Sampling(**_arguments(Sampling, config))
+        self._sampling.balanced_classes(self.classes)  # raises on an unknown name
         self._augmentations = Augmentations(config.get("augment"))
         self._surveyed: dict[str, tuple[list[Scene], list[Survey]]] = {}
         self.batch_points = self._sampling.batch_points
@@ -85,7 +89,7 @@ class DataSetup:
         for split, scenes in held_out.items():
             self._survey(split, scenes)
         prepared = [scene for _, scene in results if scene is not None]
-        return TrainingSet(prepared, self.preprocessing, self._sampling, self._augmentations, seed)
+        return TrainingSet(prepared, self.classes, self.preprocessing, self._sampling, self._augmentations, seed)
 
     def validation(self, max_points: int | None = None) -> Validation:
         """Returns the val scenes or, if they have more than ``max_points`` rows, a fixed sample of them."""

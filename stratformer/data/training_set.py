@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stratformer.data.augmentation import Augmentations
+from stratformer.data.classes import ClassMap
 from stratformer.data.plan import BatchPlan, SampleKey
 from stratformer.data.points import Points
 from stratformer.data.prepared import PreparedScene
@@ -33,6 +34,7 @@ class Sampling:
     batch_points: int
     crop_shape: str = "column"
     crop_balance: float = 0.0
+    crop_classes: Sequence[str] | None = None
     scenes_per_step: int | None = None
     draw: str = "by_size"
     passes: int = 1
@@ -48,6 +50,13 @@ class Sampling:
         if not (isinstance(self.crop_balance, (int, float)) and 0 <= self.crop_balance <= 1):
             raise InputError(f"data.crop_balance is a probability between 0 and 1, not {self.crop_balance!r}.")
 
+    def balanced_classes(self, classes: ClassMap) -> list[int]:
+        """The indices of ``crop_classes``, which by default are all classes."""
+        names = classes.names if self.crop_classes is None else self.crop_classes
+        if not isinstance(names, (list, tuple)) or not set(map(str, names)) <= set(classes.names):
+            raise InputError(f"data.crop_classes must list some of {', '.join(classes.names)}, not {names!r}.")
+        return [classes.names.index(str(name)) for name in names]
+
 
 class TrainingSet:
     """A map-style data set whose keys come from its ``plan``. It is picklable, for loader workers."""
@@ -55,6 +64,7 @@ class TrainingSet:
     def __init__(
         self,
         scenes: Sequence[PreparedScene],
+        classes: ClassMap,
         preprocessing: Preprocessing,
         sampling: Sampling,
         augmentations: Augmentations,
@@ -62,6 +72,7 @@ class TrainingSet:
     ) -> None:
         self._scenes, self._preprocessing, self._sampling = list(scenes), preprocessing, sampling
         self._augmentations, self._seed = augmentations, seed
+        self._crop_classes = sampling.balanced_classes(classes)
         crop_points = min(sampling.crop_points, sampling.batch_points)
         voxels = np.array([scene.voxels for scene in scenes])
         self._size_bounds = np.full(len(scenes), crop_points)
@@ -115,9 +126,9 @@ class TrainingSet:
     def _surroundings(self, index: int, rng: np.random.Generator) -> tuple[Points, np.ndarray]:
         """Picks a crop's centre and reads enough around it for the crop and its height features."""
         scene, size = self._scenes[index], self._size_bounds[index]
-        centre = scene.random_point(rng, balanced=rng.random() < self._sampling.crop_balance)
+        centre = scene.random_point(rng, self._crop_classes if rng.random() < self._sampling.crop_balance else ())
         with_halo = scene.radius_holding(centre, _SLACK_WITHIN_HALO * size) + self._preprocessing.halo
-        return scene.around(centre, max(with_halo, scene.radius_holding(centre, _SLACK * size))), centre
+        return scene.around(centre, scene.radius_holding(centre, _SLACK * size), with_halo), centre
 
     def _draw(self, rng: np.random.Generator) -> Points:
         """Returns the surroundings of a random point of a random scene, for augmentations that combine scenes."""

@@ -102,10 +102,13 @@ class Scale(Transform):
 
 @dataclass(frozen=True)
 class Flip(Transform):
-    """Mirrors x and y, each half of the time."""
+    """Mirrors x and y, each with its own probability."""
+
+    x: float = _number(0.5, most=1)
+    y: float = _number(0.5, most=1)
 
     def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
-        return _mapped(points, np.diag([*rng.choice([-1.0, 1.0], 2), 1]))
+        return _mapped(points, np.diag(np.where(rng.random(3) < [self.x, self.y, 0], -1.0, 1.0)))
 
 
 @dataclass(frozen=True)

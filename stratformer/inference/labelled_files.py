@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from stratformer.data.features import describe_fields, scalar_field
-from stratformer.data.preprocessing import Preprocessing, _ids
+from stratformer.data.preprocessing import Preprocessing, as_ids
 from stratformer.errors import InputError
 from stratformer.inference.scores import Evaluation
 from stratformer.inference.voting import Segmentation, instance_masks
@@ -37,7 +37,9 @@ def score_file(
     result = Segmentation(labels, columns.get("pred_score", np.ones(len(labels), np.float32)))
     if evaluation.with_instances:
         is_thing = np.isin(labels, classes.things)
-        result = _with_instances(result, np.where(is_thing, _ids(columns["pred_instance"], str(path), "instance"), -1))
+        result = _with_instances(
+            result, np.where(is_thing, as_ids(columns["pred_instance"], str(path), "instance"), -1)
+        )
     evaluation.add_scene(name, result, truth["labels"], truth.get("instances"))
 
 

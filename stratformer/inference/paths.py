@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from stratformer.data.folder import _files_below
+from stratformer.data.folder import files_below
 from stratformer.errors import InputError
 from stratformer.io import READABLE_SUFFIXES, WRITABLE_SUFFIXES, open_cloud
 
@@ -90,7 +90,7 @@ def is_finished(source: Path, destination: Path, checkpoint: Path, columns: str 
 def _files_at(path: Path, outside: Path | None) -> dict[Path, Path]:
     if not path.is_dir():
         return {path: Path(path.name)}
-    return {file: file.relative_to(path) for file in _files_below(path)[0] if not _strays_into(file, path, outside)}
+    return {file: file.relative_to(path) for file in files_below(path)[0] if not _strays_into(file, path, outside)}
 
 
 def _strays_into(path: Path, start: Path, folder: Path | None) -> bool:

@@ -65,6 +65,10 @@ def test_elastic_is_smooth_and_has_the_stated_magnitude(points):
     assert (pdist(moves[0]) / pdist(points.xyz)).max() < 0.5
 
 
+def test_flip_can_be_limited_to_one_axis(points):
+    np.testing.assert_array_equal(augmented(points, flip={"x": 1, "y": 0}).xyz, points.xyz * [-1, 1, 1])
+
+
 def test_jitter_is_clipped(points):
     moved = augmented(points, jitter={"sigma": 1.0, "clip": 0.25}).xyz - points.xyz
     assert np.abs(moved).max() == pytest.approx(0.25)

@@ -139,8 +139,8 @@ def test_streamed_scene_is_complete_and_a_crop_reads_only_its_part(tmp_path, sma
     assert scene.voxels == len(preprocessing.sample_voxels(preprocessing.select(cloud, "scan"), anchor)[0])
     assert len(scene.around(anchor, np.inf)) == len(cloud)
 
-    sizes, fromfile = [], np.fromfile
-    monkeypatch.setattr(np, "fromfile", lambda *a, **k: sizes.append(a[2]) or fromfile(*a, **k))
+    read, pieces = scene._read, []
+    monkeypatch.setattr(scene, "_read", lambda blocks: pieces.append(read(blocks)) or pieces[-1])
     centre = anchor + np.array([40, 55, 0])
     radius = scene.radius_holding(centre, 1000)
     points = scene.around(centre, radius)
@@ -148,7 +148,11 @@ def test_streamed_scene_is_complete_and_a_crop_reads_only_its_part(tmp_path, sma
     assert sorted(rows) == sorted(cKDTree(cloud.xyz[:, :2]).query_ball_point(centre[:2], radius))
     np.testing.assert_array_equal(points.xyz, cloud.xyz[rows])
     assert 800 < len(points) < 1300
-    assert sum(sizes) < (tmp_path / preparation.POINTS_FILE).stat().st_size / 8
+    assert sum(map(len, pieces)) < len(cloud) / 8
+
+    distances = np.linalg.norm(scene.around(centre, radius, 3 * radius).xyz[:, :2] - centre[:2], axis=1)
+    assert (distances <= radius).sum() == len(points)
+    assert 2.9 * radius < distances.max() <= 3 * radius and len(distances) < 3 * len(points)
 
 
 def test_dense_scans_keep_every_voxel_but_not_every_point(tmp_path):

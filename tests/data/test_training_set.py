@@ -80,11 +80,11 @@ def test_balanced_crops_find_a_rare_class(tmp_path):
     cloud.fields["label"][:] = np.where(np.arange(len(cloud)) == 77, 4, 2)
     write_cloud(write_folder(tmp_path) / "train/a.ply", cloud)
 
-    def hits(balance):
-        train = setup_for(tmp_path, voxel_size=0.001, crop_balance=balance).prepare(0)
+    def hits(balance, classes=None):
+        train = setup_for(tmp_path, voxel_size=0.001, crop_balance=balance, crop_classes=classes).prepare(0)
         return sum(train[SampleKey(0, number, 0)].labels.any() for number in range(30))
 
-    assert hits(0) < 4 < 9 < hits(1)
+    assert hits(0) < 4 < 9 < hits(1) < hits(1, ["tree"]) == 30
 
 
 @pytest.mark.parametrize(
