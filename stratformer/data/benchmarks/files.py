@@ -1,0 +1,94 @@
+"""What the benchmarks' readers share: finding folders, loading arrays safely, and making a cloud of them."""
+
+from __future__ import annotations
+
+import re
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from stratformer.errors import InputError
+from stratformer.structures.cloud import CHANNELS, PointCloud
+
+_ALLOW_LIST_LOCK = threading.Lock()  # torch keeps one allow-list for the whole process
+
+
+def existing_root(root: str | Path | None, expected: str) -> Path:
+    if root is None:
+        raise InputError(f"Give data.root=FOLDER, the folder that holds {expected}.")
+    if not Path(root).is_dir():
+        raise InputError(f"data.root={root} is not a folder. It should hold {expected}.")
+    return Path(root)
+
+
+def check_split(split: str) -> None:
+    if split not in ("train", "val", "test"):
+        raise InputError(f"There is no split {split!r}. The choices are train, val and test.")
+
+
+def visible(folder: Path, pattern: str = "*") -> list[Path]:
+    """The entries of a folder, without .DS_Store and its like, in the same order on every system."""
+    return sorted((path for path in folder.glob(pattern) if not path.name.startswith(".")), key=lambda path: path.name)
+
+
+def load_array(path: Path) -> np.ndarray:
+    try:  # Mapping the file checks its size against its header before anything is allocated.
+        return np.array(np.load(path, mmap_mode="r", allow_pickle=False))
+    except FileNotFoundError:
+        raise InputError(f"{path} is missing.") from None
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{path} is not a plain NumPy array, or is cut short ({error}). Make it again.") from error
+
+
+def load_torch_file(path: Path) -> Any:
+    """Load what `torch.save` wrote, on the CPU. Tensors, NumPy numbers and plain containers are all it may hold."""
+    with open(path, "rb") as file, _ALLOW_LIST_LOCK, torch.serialization.safe_globals(_numpy_globals()):
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except MemoryError:
+            raise
+        except Exception as error:  # The unpickler has no error type of its own for junk.
+            if refused := re.search(r"GLOBAL (\S+)", str(error)):
+                raise InputError(
+                    f"{path} names {refused[1]}, and loading that could run code. "
+                    "Save the file again with only tensors, arrays and numbers in it."
+                ) from error
+            raise InputError(f"{path} is not a torch file of tensors, arrays and numbers, or is cut short.") from error
+
+
+def _numpy_globals() -> list[Any]:
+    """What pickles of numeric arrays and scalars name, under NumPy 1 and 2. Arrays of objects stay refused."""
+    builders = {"_reconstruct": np.zeros(0).__reduce__()[0], "scalar": np.float64().__reduce__()[0]}
+    named = [
+        (builder, f"numpy.{core}.multiarray.{name}") for name, builder in builders.items() for core in ("core", "_core")
+    ]
+    return [*named, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
+
+
+def make_cloud(source: Path, xyz: np.ndarray, colour: np.ndarray | None, **fields: np.ndarray | None) -> PointCloud:
+    """A cloud from xyz [N, 3], colour [N, 3] in 0..255, and fields [N] or [N, 1]. None stands for absent."""
+    for name, values in (("coordinates", xyz), ("colour", colour)):
+        if values is not None and (values.shape != (*xyz.shape[:1], 3) or values.dtype.kind not in "iuf"):
+            raise InputError(f"{source}: {name} must be [N, 3] numbers, not {values.dtype} {list(values.shape)}.")
+    columns = {}
+    if colour is not None:
+        if not ((colour > -0.5) & (colour < 255.5)).all():
+            raise InputError(f"{source}: colour runs from {colour.min():g} to {colour.max():g}, outside 0..255.")
+        columns.update(zip(CHANNELS, np.rint(colour).astype(np.uint8).T, strict=True))
+    for name, values in fields.items():
+        if values is not None:
+            if values.shape not in ((len(xyz),), (len(xyz), 1)):
+                raise InputError(f"{source} has {len(xyz)} points, but its {name} has the shape {list(values.shape)}.")
+            columns[name] = values.reshape(-1)
+    return PointCloud(xyz, columns, colour_scale=255)
+
+
+def codes_of(indices: np.ndarray, codes: tuple[int, ...], ignored: int, source: Path) -> np.ndarray:
+    """A data set's own codes for training indices, of which negative ones mean `ignored`."""
+    wrong = (indices >= len(codes)) | (indices != np.rint(indices))
+    if wrong.any():
+        raise InputError(f"{source}: the label {indices[wrong][0]:g} is not one of {len(codes)} training indices.")
+    return np.array([*codes, ignored])[indices.clip(min=-1).astype(np.int64)]
