@@ -58,7 +58,7 @@ class InstanceMerger:
         self._scores += [0.0, *scores.tolist()]
         self._spool.append_by_page(records(row=rows, claim=none + 1 + instances.astype(np.int64), owned=owned))
 
-    def owners_claims(self, page: int, num_rows: int = ROWS_PER_PAGE) -> np.ndarray:
+    def owners_claims(self, page: int, num_rows: int) -> np.ndarray:
         """int64 [num_rows]: the claim that counts for each row of a page, or -1 for a row in no tile."""
         claims = np.full(num_rows, -1)
         for piece in self._spool.pieces(page):
@@ -89,7 +89,7 @@ class InstanceMerger:
         sizes = np.zeros(num_claims, np.int64)
         views: Counter[tuple[int, int]] = Counter()
         for page in self._spool.keys():  # noqa: SIM118
-            owners = self.owners_claims(page)
+            owners = self.owners_claims(page, ROWS_PER_PAGE)
             sizes += np.bincount(owners[owners >= 0], minlength=num_claims)
             for piece in self._spool.pieces(page):
                 seen = piece[~piece["owned"]]

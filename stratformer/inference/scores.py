@@ -25,8 +25,14 @@ from stratformer.metrics import InstanceAP, InstancePrecisionRecall, ObjectF1, P
 
 FORMAT_VERSION = 1
 HEADINGS = {
-    **{"miou": "mIoU", "macc": "mAcc", "oa": "OA"},
-    **{"ap": "AP", "ap50": "AP50", "ap25": "AP25", "pq": "PQ", "object_f1": "object F1"},
+    "miou": "mIoU",
+    "macc": "mAcc",
+    "oa": "OA",
+    "ap": "AP",
+    "ap50": "AP50",
+    "ap25": "AP25",
+    "pq": "PQ",
+    "object_f1": "object F1",
 }
 _OTHER_SCORES = ("sq", "rq", "mprec", "mrec")
 _CLASS_HEADINGS = {"iou": "IoU", "acc": "Acc", "class_ap": "AP", "class_ap50": "AP50", "class_pq": "PQ"}
