@@ -1,55 +1,61 @@
-"""Builds the kernels: plain shared libraries with a C interface, one per instruction set."""
+"""Hooks the build of the kernels (csrc/build.py) into setuptools. The project itself is described in pyproject.toml."""
 
-import os
-import platform
-import subprocess
+import sys
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
-FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-fopenmp"]
-WARNINGS = ["-Wall", "-Wextra"]
-ISA_FLAGS = {
-    "portable": [],
-    "avx2": ["-mavx2", "-mfma"],
-    "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"],
-}
+sys.path.insert(0, str(Path(__file__).resolve().parent))
 
+from csrc.build import build_kernels, isas_for, summary, switch
+from csrc.toolchain import CompilerError, GnuToolchain, MsvcToolchain, Toolchain
 
-def _is_current(obj: Path) -> bool:
-    rule = obj.with_suffix(".d")
-    if not (obj.exists() and rule.exists()):
-        return False
-    inputs = [Path(word) for word in rule.read_text().split()[1:] if word != "\\"]
-    return all(path.exists() and path.stat().st_mtime < obj.stat().st_mtime for path in inputs)
+LIBRARIES = Path("stratformer", "ops", "_lib")
 
 
 class BuildKernels(build_ext):
-    def get_ext_filename(self, fullname: str) -> str:
-        return os.path.join(*fullname.split(".")) + ".so"
+    """An install succeeds with whatever could be built, unless USE_CPU_KERNELS=1 insists on the kernels."""
 
     def run(self) -> None:
-        for extension in self.extensions:
-            isa = extension.name.rsplit("_", 1)[1]
-            objects = [Path("build", isa, source).with_suffix(".o") for source in extension.sources]
-            for source, obj in zip(extension.sources, objects, strict=True):
-                if not _is_current(obj):
-                    obj.parent.mkdir(parents=True, exist_ok=True)
-                    flags = [*FLAGS, *WARNINGS, *ISA_FLAGS[isa]]
-                    subprocess.run(["c++", *flags, "-Icsrc", "-MMD", "-c", source, "-o", obj], check=True)
-            target = Path(self.get_ext_fullpath(extension.name))
-            target.parent.mkdir(parents=True, exist_ok=True)
-            subprocess.run(["c++", "-shared", "-fopenmp", *objects, "-o", f"{target}.tmp"], check=True)
-            os.replace(f"{target}.tmp", target)
+        required = switch("USE_CPU_KERNELS") is True
+        developing = bool(self.inplace) and not self.editable_mode
+        scratch = Path(self.build_temp)
+        try:
+            record = build_kernels(
+                _toolchain(), isas_for(self.plat_name), scratch, self._folder(), required or developing
+            )
+        except CompilerError as error:
+            raise SystemExit(str(error)) from None
+        if required and not record.isas:
+            raise SystemExit(f"error: USE_CPU_KERNELS=1, but there is {'; '.join(record.losses)}")
+        if self.verbose or record.losses or not record.isas:
+            print(summary(record), file=sys.stderr)
+
+    def get_outputs(self) -> list[str]:
+        return [str(Path(self.build_lib, LIBRARIES, path.name)) for path in sorted(self._folder().glob("*"))]
+
+    def get_output_mapping(self) -> dict[str, str]:
+        return {output: str(LIBRARIES / Path(output).name) for output in self.get_outputs()} if self.inplace else {}
+
+    def _folder(self) -> Path:
+        return LIBRARIES if self.inplace else Path(self.build_lib, LIBRARIES)
 
 
-isas = list(ISA_FLAGS) if platform.machine().lower() in ("x86_64", "amd64") else ["portable"]
-sources = sorted(path.as_posix() for path in Path("csrc").rglob("*.cpp"))
+def _toolchain() -> Toolchain:
+    if sys.platform != "win32":
+        return GnuToolchain(sys.platform)
+    from setuptools._distutils.ccompiler import new_compiler
+
+    return MsvcToolchain(new_compiler(compiler="msvc", force=True))
+
+
+# As an extension's sources these files reach the source archive, and the wheel is marked as platform-specific.
+sources = sorted(path.as_posix() for suffix in ("cpp", "h", "py") for path in Path("csrc").rglob(f"*.{suffix}"))
 setup(
     packages=[*find_packages(include=["stratformer*"]), "stratformer.configs"],
     package_dir={"stratformer.configs": "configs"},
     package_data={"": ["*.yaml", "**/*.yaml", "**/*.html", "**/*.js", "**/*.css", "py.typed"]},
-    ext_modules=[Extension(f"stratformer.ops._lib.kernels_{isa}", sources) for isa in isas],
+    ext_modules=[Extension("stratformer.ops._lib.kernels", sources)],
     cmdclass={"build_ext": BuildKernels},
 )
