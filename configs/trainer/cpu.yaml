@@ -1,7 +1,7 @@
 # Arguments of Lightning's Trainer. Add others with +trainer.NAME=VALUE.
 accelerator: cpu
-devices: 1  # per node
-num_nodes: 1
+devices: null  # per node; null: as many as torchrun or srun started, otherwise 1
+num_nodes: null
 precision: 32-true  # or bf16-mixed; on a GPU also 16-mixed
 max_steps: null  # optimiser steps; the schedule spans them
 max_epochs: 100  # passes over the data, used when max_steps is null

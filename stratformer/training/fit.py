@@ -27,6 +27,7 @@ from stratformer.training.finetuning import load_pretrained
 from stratformer.training.interruption import StopSignal
 from stratformer.training.progress import Progress
 from stratformer.training.provenance import provenance
+from stratformer.training.ranks import explain_lost_rank
 from stratformer.training.resources import cores_per_rank, default_threads, default_workers, explain_out_of_memory
 from stratformer.training.run_folder import RunFolder
 from stratformer.training.settings import Config, Settings, require_choice
@@ -45,7 +46,7 @@ def train(config: Config, name: str = "run") -> None:
 
     With several devices, Lightning starts the other ranks by running this process's command line again.
     """
-    with console() as handler, explain_out_of_memory(), ExitStack() as cleanup:
+    with console() as handler, explain_out_of_memory(), explain_lost_rank(), ExitStack() as cleanup:
         run = _Run(config, name)
         if not run.trainer.is_global_zero:
             handler.setLevel(logging.ERROR)

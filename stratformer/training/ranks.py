@@ -1,12 +1,38 @@
-"""Exchanges between ranks. Each works, and does nothing, in a single process."""
+"""Ranks and what they exchange. An exchange works, and does nothing, in a single process."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from stratformer.errors import InputError
+
 T = TypeVar("T")
+
+
+def launched_layout() -> tuple[int, int] | None:
+    """Return (processes per node, nodes) if torchrun or srun started this process as one of several."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        ranks = int(os.environ["WORLD_SIZE"])
+        nodes = ranks // int(os.environ["LOCAL_WORLD_SIZE"])
+    else:  # only srun sets these; a batch script has SLURM_NTASKS too, but is a single process
+        ranks, nodes = (int(os.environ.get(f"SLURM_STEP_NUM_{what}", 1)) for what in ("TASKS", "NODES"))
+    return (ranks // nodes, nodes) if ranks > 1 else None
+
+
+@contextmanager
+def explain_lost_rank() -> Iterator[None]:
+    """Keep the broken connection of a surviving rank from burying the message of the one that failed."""
+    try:
+        yield
+    except RuntimeError as error:
+        if _distributed() and any(f"Connection {how} by peer" in str(error) for how in ("closed", "reset")):
+            raise InputError("Another rank stopped. Its own message, if it left one, says why.") from error
+        raise
 
 
 def sum_over_ranks(scalars: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -23,8 +23,9 @@ def cores_per_rank(ranks_on_node: int) -> int:
     """Return this rank's share of the physical cores, within the process's affinity and its container's quota."""
     machine = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    share = min(machine, allowed, _container_quota() or machine) // ranks_on_node
-    return max(1, min(int(os.environ.get("SLURM_CPUS_PER_TASK", share)), allowed))
+    if int(os.environ.get("SLURM_NTASKS", 1)) > 1 and "SLURM_CPUS_PER_TASK" in os.environ:
+        return min(int(os.environ["SLURM_CPUS_PER_TASK"]), allowed)  # already this rank's own
+    return max(1, min(machine, allowed, _container_quota() or machine) // ranks_on_node)
 
 
 def default_workers(cores: int, on_gpu: bool) -> int:

@@ -1,17 +1,19 @@
 """Lightning's Trainer, set up for this project's loop."""
 
 import inspect
+import os
 from typing import Any
 
 import hydra.utils
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from stratformer.errors import InputError
 from stratformer.training.build import check_arguments, locate
+from stratformer.training.ranks import launched_layout
 from stratformer.training.run_folder import AtomicCheckpointIO
 from stratformer.training.settings import Config, lightning_arguments, reject_unknown, require_choice
 
@@ -47,10 +49,10 @@ def build_trainer(config: Config) -> Trainer:
     """Return a Trainer without loggers or callbacks of the run. It knows its rank, and has started no process yet."""
     arguments = lightning_arguments(config)
     _check(arguments)
-    plugins: list[Any] = [AtomicCheckpointIO()]
-    if SLURMEnvironment.detect() and not torch.distributed.is_torchelastic_launched():
-        # Lightning's requeueing would write and resume checkpoints of its own, past every check.
-        plugins.append(SLURMEnvironment(auto_requeue=False))
+    devices, nodes = launched_layout() or (1, 1)
+    arguments["devices"] = devices if arguments["devices"] is None else arguments["devices"]
+    arguments["num_nodes"] = nodes if arguments["num_nodes"] is None else arguments["num_nodes"]
+    plugins = [AtomicCheckpointIO(), *_cluster_environment()]
     try:
         trainer = Trainer(**arguments, **_FIXED, plugins=plugins)
         if trainer.world_size > 1 and arguments.get("strategy", "auto") in ("auto", "ddp"):
@@ -79,6 +81,13 @@ def build_plugin(section: Config, key: str, **given: Any) -> Any:
         raise InputError(f"{key} cannot be built: {error}") from error
 
 
+def _cluster_environment() -> list[Any]:
+    if not SLURMEnvironment.detect() or torch.distributed.is_torchelastic_launched():
+        return []
+    # A job of one task starts its own ranks. Lightning's requeueing would resume past every check, so it is off.
+    return [SLURMEnvironment(auto_requeue=False) if int(os.environ["SLURM_NTASKS"]) > 1 else LightningEnvironment()]
+
+
 def _check(arguments: dict[str, Any]) -> None:
     for name in arguments:
         if name in _REPLACED_BY:
@@ -96,6 +105,11 @@ def _check(arguments: dict[str, Any]) -> None:
 
 def _check_outcome(trainer: Trainer, arguments: dict[str, Any]) -> None:
     require_choice("trainer.precision", trainer.precision, _PRECISIONS)
+    if (layout := launched_layout()) and layout != (trainer.num_devices, trainer.num_nodes):
+        raise InputError(
+            f"The launcher started {layout[0]} process(es) on each of {layout[1]} node(s), but trainer.devices and "
+            f"trainer.num_nodes give {trainer.num_devices} and {trainer.num_nodes}. Leave them out."
+        )
     strategy = trainer.strategy
     if not isinstance(strategy, SingleDeviceStrategy) and getattr(strategy, "_start_method", None) != "popen":
         raise InputError(f"trainer.strategy={arguments.get('strategy')} is not supported. Use ddp, or leave it out.")

@@ -15,6 +15,7 @@ from lightning.pytorch import Callback
 from stratformer.cli.main import main
 
 ROOT = Path(__file__).resolve().parents[2]
+LOOPBACK = {"MASTER_ADDR": "127.0.0.1", **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})}
 
 TINY = (
     "experiment=demo",
@@ -44,11 +45,20 @@ def train(run_dir, *overrides):
     return main(arguments(run_dir, *overrides))
 
 
-def with_callback(name, **settings):
+def with_callback(name, /, **settings):
     """The overrides that add the callback `name` of this module, or one given by its full name."""
     target = name if "." in name else f"tests.training.runs.{name}"
     key = f"+callbacks.{target.rpartition('.')[2]}"
     return [f"{key}._target_={target}", *(f"{key}.{name}={json.dumps(value)}" for name, value in settings.items())]
+
+
+# One step whose gradient does not depend on how its scenes are shared out.
+FOUR_UNEQUAL_SCENES = (
+    *("trainer.max_steps=1", "data.scenes_per_step=4", "data.crop_points=2000", "data.batch_points=8000"),
+    *("model.backbone.drop_path=0", "loss.lovasz_weight=1", "loss.class_weights=[1,2,3,4,5]"),
+    *with_callback("FreezeNorms"),
+    *with_callback("Watch"),
+)
 
 
 def load(run_dir, name="last"):
@@ -67,7 +77,7 @@ def same_weights(first, second):
 @contextmanager
 def process(*command, **environment):
     """Run Python with `command`, and leave neither it nor its children behind."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment}
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **LOOPBACK, **environment}
     child = psutil.Popen(
         [sys.executable, *map(str, command)],
         env=environment,
@@ -134,6 +144,18 @@ class Poison(Callback):
                 self._hook = next(pl_module.parameters()).register_hook(lambda gradient: gradient * torch.inf)
             else:
                 batch[-1].features[0] = torch.nan
+
+
+class Unlabel(Callback):
+    """Takes the instances of one rank's batches away at step 0, and all labels at step 1."""
+
+    def __init__(self, rank):
+        self.rank = rank
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        for part in batch if trainer.global_rank == self.rank and trainer.global_step < 2 else []:
+            part.instances.fill_(-1)
+            part.labels.fill_(-trainer.global_step)
 
 
 class Watch(Callback):

@@ -4,16 +4,13 @@ import pytest
 import torch
 
 from stratformer.training.module import SegmentationModule
-from tests.training.runs import SEMANTIC, Watch, load, train, with_callback
+from tests.training.runs import FOUR_UNEQUAL_SCENES, SEMANTIC, Watch, load, train, with_callback
 
 
 def test_accumulation_gives_the_gradient_of_the_joined_batch(tmp_path):
-    common = ["trainer.max_steps=1", "data.scenes_per_step=4", "data.crop_points=2000", "data.batch_points=8000"]
-    common += ["model.backbone.drop_path=0", "loss.lovasz_weight=1", "loss.class_weights=[1,2,3,4,5]"]
     steps = []
     for count in (1, 4):
-        watch = [*with_callback("FreezeNorms"), *with_callback("Watch")]
-        assert train(tmp_path / str(count), *common, f"trainer.accumulate_grad_batches={count}", *watch) == 0
+        assert train(tmp_path / str(count), *FOUR_UNEQUAL_SCENES, f"trainer.accumulate_grad_batches={count}") == 0
         steps += Watch.steps
     joined, split = steps
     assert len(joined["batches"]) == 1 and len({len(batch.xyz) for batch in split["batches"]}) == 4
