@@ -3,3 +3,4 @@
 
 #include "attention/api.h"
 #include "common/api.h"
+#include "geometry/api.h"

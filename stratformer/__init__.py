@@ -1,18 +1,21 @@
 """Point-cloud transformers on compiled, padding-free sparse attention."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stratformer.inference import Predictor
     from stratformer.structures.batch import PointBatch
+    from stratformer.structures.cloud import PointCloud
 
 __version__ = "0.1.0"
-__all__ = ["PointBatch"]
+__all__ = ["PointBatch", "PointCloud", "Predictor"]
+
+_HOMES = {"PointBatch": "structures.batch", "PointCloud": "structures.cloud", "Predictor": "inference"}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on demand, so that commands and readers that need no torch start at once.
-    if name == "PointBatch":
-        from stratformer.structures.batch import PointBatch
-
-        return PointBatch
-    raise AttributeError(f"module 'stratformer' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stratformer' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"stratformer.{_HOMES[name]}"), name)

@@ -15,7 +15,12 @@ except ImportError:  # The conformance suite runs on GPU machines that have only
     pass
 else:
     settings.register_profile(
-        "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=40,
+        suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
 

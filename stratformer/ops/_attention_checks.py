@@ -32,6 +32,12 @@ def check_pattern(pattern: AttentionPattern) -> None:
         raise TypeError(f"pattern must be an AttentionPattern, got {type(pattern).__name__}")
 
 
+def integer_lists(pattern: AttentionPattern) -> list[Tensor | None]:
+    """The pattern's offsets and indices as contiguous int64, which they are unless someone replaced them."""
+    lists = pattern.query_offsets, pattern.query_index, pattern.key_offsets, pattern.key_index
+    return [None if integers is None else integers.long().contiguous() for integers in lists]
+
+
 def check_rows(name: str, tensor: Tensor, count: int, role: str) -> None:
     if tensor.shape[0] != count:
         raise ValueError(f"{name} has {tensor.shape[0]} rows but the pattern was built for {count} {role}")

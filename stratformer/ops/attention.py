@@ -132,13 +132,13 @@ def _options(
         bias = checks.per_pair("bias", bias, pattern, heads, floating=True)
     if mask is not None:
         mask = checks.per_pair("mask", mask, pattern, heads, floating=False)
-    lists = pattern.query_offsets, pattern.query_index, pattern.key_offsets, pattern.key_index
     ranks = (pattern.query_rank, pattern.key_rank) if causal else (None, None)
     return (
         *tables,
         _dense(bias, dtype),
         _dense(mask, torch.bool),
-        *(_dense(integers, torch.int64) for integers in (*lists, *ranks)),
+        *checks.integer_lists(pattern),
+        *(_dense(rank, torch.int64) for rank in ranks),
         *xyz,
         torch.randint(1 << 62, (1,), device=q.device) if dropout > 0 else None,
         checks.scale_or_default(scale, q),

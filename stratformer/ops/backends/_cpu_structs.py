@@ -6,6 +6,8 @@ from ctypes import c_double, c_int64, c_void_p
 import torch
 from torch import Tensor
 
+from stratformer.ops.backends.problem import Groups
+
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
@@ -56,7 +58,17 @@ def rows(tensor: Tensor) -> Rows:
     return Rows(tensor.data_ptr(), tensor.stride(0), tensor.stride(1), tensor.shape[2])
 
 
-def lists(offsets: Tensor, index: Tensor | None, num_rows: int) -> Lists:
+def pattern(groups: Groups, heads: int) -> Pattern:
+    return Pattern(
+        _lists(groups.query_offsets, groups.query_index, groups.num_queries),
+        _lists(groups.key_offsets, groups.key_index, groups.num_keys),
+        min(len(groups.query_offsets), len(groups.key_offsets)) - 1,
+        heads,
+        groups.num_pairs,
+    )
+
+
+def _lists(offsets: Tensor, index: Tensor | None, num_rows: int) -> Lists:
     if index is not None and len(index) == 0:  # Its null pointer would read as "the rows in order".
         return Lists(offsets.data_ptr(), offsets.data_ptr(), 0, num_rows)
     return Lists(offsets.data_ptr(), address(index), 0 if index is None else len(index), num_rows)

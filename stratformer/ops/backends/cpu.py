@@ -5,7 +5,7 @@ from torch import Tensor
 
 from stratformer.ops import _native
 from stratformer.ops.backends import _cpu_structs as c
-from stratformer.ops.backends.problem import Gradients, Problem
+from stratformer.ops.backends.problem import Gradients, Groups, Problem
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -43,15 +43,10 @@ def _widened(problem: Problem) -> Problem:
 
 def _describe(problem: Problem) -> c.Attention:
     bias, mask = problem.bias, problem.mask
-    pattern = c.Pattern(
-        c.lists(problem.query_offsets, problem.query_index, len(problem.q)),
-        c.lists(problem.key_offsets, problem.key_index, len(problem.k)),
-        min(len(problem.query_offsets), len(problem.key_offsets)) - 1,
-        problem.q.shape[1],
-        min((len(per_pair) for per_pair in (bias, mask) if per_pair is not None), default=-1),
-    )
+    lists = problem.query_offsets, problem.query_index, problem.key_offsets, problem.key_index
+    pair_capacity = min((len(per_pair) for per_pair in (bias, mask) if per_pair is not None), default=-1)
     return c.Attention(
-        pattern,
+        c.pattern(Groups(*lists, len(problem.q), len(problem.k), pair_capacity), problem.q.shape[1]),
         *map(c.rows, (problem.q, problem.k, problem.v)),
         c.Tables(*map(c.address, problem.tables)),
         *map(c.address, (problem.query_xyz, problem.key_xyz, bias, mask, problem.query_rank, problem.key_rank)),

@@ -78,6 +78,18 @@ class Gradients(NamedTuple):
     bias: Tensor | None
 
 
+class Groups(NamedTuple):
+    """A pattern as the unfused steps take it."""
+
+    query_offsets: Tensor
+    query_index: Tensor | None
+    key_offsets: Tensor
+    key_index: Tensor | None
+    num_queries: int
+    num_keys: int
+    num_pairs: int
+
+
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 

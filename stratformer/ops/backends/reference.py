@@ -75,13 +75,15 @@ class _Chunk:
         return key_slot - problem.key_offsets[group + 1] > query_slot - problem.query_offsets[group + 1]
 
 
+def pair_runs(pairs: int, elements_per_pair: int) -> Iterator[slice]:
+    size = max(1, CHUNK_ELEMENTS // max(1, elements_per_pair))
+    return (slice(first, min(first + size, pairs)) for first in range(0, pairs, size))
+
+
 def _chunks(problem: Problem) -> Iterator[_Chunk]:
     starts = pair_offsets(problem.query_offsets, problem.key_offsets)
-    total = int(starts[-1])
     width = problem.q.shape[1] * max(problem.q.shape[2], problem.v.shape[2])
-    size = max(1, CHUNK_ELEMENTS // max(1, width))
-    for first in range(0, total, size):
-        yield _Chunk(problem, starts, slice(first, min(first + size, total)))
+    return (_Chunk(problem, starts, run) for run in pair_runs(int(starts[-1]), width))
 
 
 def finite_shift(largest: Tensor) -> Tensor:
