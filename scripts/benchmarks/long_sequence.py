@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stratformer.layers.attention import Attention
+from stratformer.layers import Attention
 
 SAMPLED_ROWS = 64
 

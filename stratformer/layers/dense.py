@@ -15,8 +15,8 @@ from stratformer.layers._sets import equal_offsets, set_of_rows
 from stratformer.ops.attention import sparse_attention
 from stratformer.structures.pattern import AttentionPattern
 
-# From this many pairs per set, one call of torch's kernel for each set beats one call of ours for all of them.
-_LARGE_SET = 256 * 256
+# From this many pairs per set on average, one call of torch's kernel for each set beats one call of ours for all of them.
+_LARGE_SET = 64 * 64
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class DenseAttention:
         if key_mask is not None:
             key_index = torch.argsort((~key_mask).to(torch.uint8), stable=True)
             kept_offsets = F.pad(key_mask.cumsum(0), (1, 0))[key_offsets]
-        if self._suits_torch_per_set(q, k, query_offsets, key_offsets, key_mask):
+        if self._suits_torch_per_set(q, query_offsets, key_offsets, key_mask):
             return self._torch_per_set(q, k, v, query_offsets, kept_offsets, key_index)
         if self.causal and key_mask is not None:
             query_rank, key_rank = _rank_from_end(query_offsets, q.shape[0]), _rank_from_end(key_offsets, k.shape[0])
@@ -110,12 +110,11 @@ class DenseAttention:
         return q.is_cpu and self.dropout == 0
 
     def _suits_torch_per_set(
-        self, q: Tensor, k: Tensor, query_offsets: Tensor, key_offsets: Tensor, key_mask: Tensor | None
+        self, q: Tensor, query_offsets: Tensor, key_offsets: Tensor, key_mask: Tensor | None
     ) -> bool:
         if torch.compiler.is_compiling() or not q.is_cpu or not self._suits_torch(q, key_mask):
             return False
-        sets = len(query_offsets) - 1
-        large = sets > 0 and len(q) * len(k) >= _LARGE_SET * sets**2
+        large = bool((query_offsets.diff() * key_offsets.diff()).double().mean() >= _LARGE_SET)
         return large and (not self.causal or torch.equal(query_offsets, key_offsets))
 
     def _torch(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:

@@ -115,6 +115,8 @@ class LSHSelfAttention(nn.Module):
         """[N, dim] -> [N, n_heads, d_v]. Each head sorts in its own way, so heads become rows of a one-headed op."""
         q = self.to_qk(x).unflatten(1, (self.n_heads, self.d_qk))
         v = self.to_v(x).unflatten(1, (self.n_heads, self.d_v))
+        if x.shape[0] == 0:
+            return v
         k = F.rms_norm(q.to(torch.promote_types(q.dtype, torch.float32)), (self.d_qk,), eps=1e-6).to(q.dtype)
         pattern, visible = self._chunks(q.detach(), offsets, real, training)
         out, lse = sparse_attention(

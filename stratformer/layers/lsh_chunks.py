@@ -59,12 +59,10 @@ def lsh_chunks(
     Query rows are numbered as in [R, N, H] and key rows as in [N, H]. Every group lists (before + 1 + after) x
     chunk_len keys, so that all sizes are known beforehand. The mask hides keys past the end of a list, masked
     tokens, the query itself and, if `causal`, later tokens. Empty `factors` are chosen from each set's length.
+    There must be at least one token.
     """
     (tokens, heads), rounds = q.shape[:2], rotations.shape[2]
     groups = _group_bound(tokens * heads * rounds, heads * (len(offsets) - 1), chunk_len)
-    if tokens == 0:
-        keys = groups * (before + 1 + after) * chunk_len
-        return offsets.new_zeros(groups + 1), offsets.new_empty(0), offsets.new_zeros(keys), mask.new_empty(0)
     order = _sorted_slots(q, rotations, offsets, mask, factors, chunk_len)
     token = (order % tokens).flatten()
     head = torch.arange(heads, device=q.device).repeat_interleave(rounds * tokens)

@@ -6,8 +6,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from stratformer.errors import InputError
-from stratformer.layers import dense
-from stratformer.layers.attention import Attention
+from stratformer.layers import Attention, dense
 
 DIM, HEADS, BATCH = 12, 3, 3
 

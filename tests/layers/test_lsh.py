@@ -8,9 +8,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from stratformer.data.bucketing import LengthBucketSampler
+from stratformer.data import LengthBucketSampler
 from stratformer.errors import InputError
-from stratformer.layers.lsh import LSHSelfAttention
+from stratformer.layers import LSHSelfAttention
 from stratformer.layers.lsh_chunks import automatic_factors, lsh_chunks
 
 DIM = 10
@@ -82,7 +82,7 @@ def test_matches_a_direct_implementation(causal, masked, length, options):
 
 
 def test_automatic_bucket_counts():
-    lengths = [*range(0, 700), 2048, 2050, 8192, 16_384]
+    lengths = [*range(700), 2048, 2050, 8192, 16_384]
     for length, factors in zip(lengths, automatic_factors(torch.tensor(lengths), 2).T.tolist(), strict=True):
         assert [factor for factor in factors if factor > 1] == direct_factors(length, 2)
     assert automatic_factors(torch.tensor([10**9]), 2).flatten().tolist() == [128, 128]
@@ -152,7 +152,7 @@ def test_activation_checkpointing_hashes_alike_twice(reentrant):
     assert_close(gradient(lambda leaf: checkpoint(layer, leaf, use_reentrant=reentrant)), gradient(layer))
 
 
-@pytest.mark.parametrize("offsets", [[0, 5, 5, 18], [0, 0]])
+@pytest.mark.parametrize("offsets", [[0, 5, 5, 18], [0, 1, 1]])
 def test_the_chunk_op_is_registered_correctly(offsets):
     q, real = torch.randn(offsets[-1], 2, 8), torch.rand(offsets[-1]) < 0.8
     arguments = (q, make(n_hashes=2).rotations, torch.tensor(offsets), real, [], 4, 1, 1, True)
@@ -193,7 +193,6 @@ def test_one_layer_trains_through_bucketed_batches():
     assert sum(losses[-10:]) < 0.2 * sum(losses[:10])
 
 
-@pytest.mark.slow
 def test_a_causal_model_learns_to_duplicate_a_sequence():
     """The Reformer's task: predict the second w of 0 w 0 w, from farther away than the window reaches unsorted."""
     torch.manual_seed(0)
