@@ -4,6 +4,10 @@ defaults:
   - override /data: demo
   - override /model: panoptic
 
+data:
+  voxel_size: 0.06
+  crop_points: 8000
+
 model:
   backbone:
     channels: [32, 48, 64]
@@ -11,4 +15,4 @@ model:
     heads: [2, 3, 4]
 
 trainer:
-  max_steps: 300
+  max_steps: 150

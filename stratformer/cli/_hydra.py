@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -38,6 +39,10 @@ def compose(config_name: str, overrides: Sequence[str]) -> DictConfig:
         elif key == "experiment" and (path := experiment_file(value)):
             _register_experiment(path)
             for_hydra.append(f"experiment={_OWN_EXPERIMENT}")
+        elif key in ("hydra/launcher", "hydra/sweeper"):
+            raise InputError(f"{key} is not supported: --multirun runs one job after another on this machine.")
+        elif key in ("hydra.run.dir", "hydra.sweep.dir"):
+            print(f"warning: {key} has no effect. Files go to run_dir.", file=sys.stderr)
         else:
             for_hydra.append(override)
     with hydra.initialize_config_module(_CONFIG_PACKAGE, version_base="1.3"):
@@ -46,7 +51,7 @@ def compose(config_name: str, overrides: Sequence[str]) -> DictConfig:
             for key, text in paths.items():
                 _set_path(config, key, text)
             OmegaConf.to_container(config, resolve=True)
-        except (HydraException, OmegaConfBaseException) as error:
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
             raise InputError(_explain(error, config_name, for_hydra)) from error
     return config
 
@@ -121,7 +126,13 @@ def _register_experiment(path: Path) -> None:
         raise InputError(f"The experiment file {path} is not valid YAML: {error}") from error
     if not isinstance(node, DictConfig):
         raise InputError(f"The experiment file {path} must hold `key: value` pairs.")
+    if _is_run_config(node):  # it is complete, so the default groups' keys must not leak into it
+        node.defaults = [{f"override /{group}": None} for group in ("data", "model", "logger")]
     ConfigStore.instance().store(_OWN_EXPERIMENT, node, group="experiment", package="_global_")
+
+
+def _is_run_config(node: DictConfig) -> bool:
+    return "defaults" not in node and all(key in node for key in ("run_dir", "module", "data", "model", "logger"))
 
 
 def _set_path(config: DictConfig, key: str, path: str | None) -> None:

@@ -1,6 +1,7 @@
 """`stratformer train`: compose a config with Hydra and run it, once or for each value of a sweep."""
 
 import argparse
+import signal
 import subprocess
 import sys
 import textwrap
@@ -103,8 +104,29 @@ def _run_sweep(overrides: list[str]) -> int:
         varied = " ".join(override for override in run if override not in overrides)
         print(f"Run {number + 1} of {len(runs)}: {varied}", file=sys.stderr)
         command = [sys.executable, "-m", "stratformer", "train", *run, f"run_dir={parent / str(number)}"]
-        if subprocess.run(command, check=False).returncode:
+        status, stopped = _run_child(command)
+        if stopped:
+            return 128 + stopped
+        if status:
             failed.append(f"{parent / str(number)} ({varied})")
     if failed:
         print(f"error: {len(failed)} of {len(runs)} runs failed: {', '.join(failed)}", file=sys.stderr)
     return 1 if failed else 0
+
+
+def _run_child(command: list[str]) -> tuple[int, int]:
+    """Return the run's exit status and the stop signal that came meanwhile, or 0. The run gets time to save."""
+    received = [0]
+
+    def pass_on(number: int, frame: object) -> None:
+        received.append(number)
+        if number == signal.SIGTERM:  # the terminal sends Ctrl-C to the child itself
+            child.terminate()
+
+    child = subprocess.Popen(command)
+    previous = {number: signal.signal(number, pass_on) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        return child.wait(), received[-1]
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,7 +1,7 @@
 """From config sections to objects: the model with its inference settings, and the loss."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import hydra.utils
@@ -39,7 +39,7 @@ def locate(section: Config, key: str) -> Any:
         raise InputError(f"{key}._target_={section['_target_']} cannot be imported: {error.__cause__}") from error
 
 
-def check_arguments(target: Any, arguments: Config, key: str) -> None:
+def check_arguments(target: Any, arguments: Collection[str], key: str) -> None:
     parameters = inspect.signature(target).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         reject_unknown(arguments, parameters, f"{key}.")

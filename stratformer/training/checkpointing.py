@@ -5,8 +5,11 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
+from stratformer.data.points import Points
+from stratformer.data.validation import Validation
 from stratformer.inference.evaluation import evaluate_scenes
 from stratformer.inference.scores import Evaluation
+from stratformer.inference.voting import Segmentation
 from stratformer.training.interruption import Interrupted, StopSignal
 from stratformer.training.panels import SceneView
 from stratformer.training.ranks import gather_lists, share_buffers
@@ -37,7 +40,7 @@ class Checkpointing(Callback):
     def __init__(
         self,
         folder: RunFolder,
-        validation: Any,
+        validation: Validation,
         settings: Settings,
         total_steps: int,
         steps_per_epoch: int,
@@ -99,7 +102,7 @@ class Checkpointing(Callback):
     def _evaluate(self, trainer: Trainer, pl_module: Any) -> tuple[Evaluation, list[SceneView]]:
         shown, views = self._scenes_to_show(trainer.global_step), []
 
-        def keep_view(name: str, points: Any, segmentation: Any) -> None:
+        def keep_view(name: str, points: Points, segmentation: Segmentation) -> None:
             if name in shown and self.settings.wandb and len(points):
                 with self._guard("Sampling a scene for W&B"):
                     views.append(SceneView.sample(name, points, segmentation, self.settings.wandb.panel_points))

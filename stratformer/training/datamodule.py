@@ -1,22 +1,21 @@
 """The DataModule: one stream of optimiser steps that runs through all epochs and can be entered at any step."""
 
+import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import LightningDataModule
 from torch import Generator
 from torch.utils.data import DataLoader, Dataset
 
+from stratformer.data.plan import BatchPlan, SampleKey
 from stratformer.data.samples import collate
+from stratformer.data.training_set import TrainingSet
 from stratformer.structures.batch import PointBatch
 from stratformer.training.settings import LoaderSettings
-
-if TYPE_CHECKING:
-    from stratformer.data.plan import BatchPlan, SampleKey
-    from stratformer.data.training_set import TrainingSet
 
 _WORKER_GRACE_SECONDS = 60
 
@@ -36,8 +35,8 @@ class PointDataModule(LightningDataModule):
 
     def __init__(
         self,
-        samples: "TrainingSet",
-        plan: "BatchPlan",
+        samples: TrainingSet,
+        plan: BatchPlan,
         geometry_builder: Callable[..., Any],
         total_steps: int,
         settings: LoaderSettings,
@@ -54,11 +53,11 @@ class PointDataModule(LightningDataModule):
         return DataLoader(
             self._steps,
             batch_size=None,
-            sampler=StepKeys(self.plan, self.trainer.global_rank, self.trainer.global_step, self.total_steps),
+            sampler=_StepKeys(self.plan, self.trainer.global_rank, self.trainer.global_step, self.total_steps),
             collate_fn=list,
             num_workers=workers,
             multiprocessing_context=self.settings.start_method if workers else None,
-            worker_init_fn=_outlive_stop_signals,
+            worker_init_fn=_live_as_long_as_the_parent,
             pin_memory=self.trainer.strategy.root_device.type == "cuda",
             generator=Generator(),  # otherwise starting the loader would draw from the model's random state
         )
@@ -67,17 +66,17 @@ class PointDataModule(LightningDataModule):
         return [part.to(device, non_blocking=device.type == "cuda") for part in batch]
 
 
-def steps_per_epoch(plan: "BatchPlan") -> int:
+def steps_per_epoch(plan: BatchPlan) -> int:
     return len(plan) // plan.batches_per_step
 
 
-class StepKeys:
+class _StepKeys:
     """The sample keys of one rank's batches, step by step from `first` up to `end`."""
 
-    def __init__(self, plan: "BatchPlan", rank: int, first: int, end: int) -> None:
+    def __init__(self, plan: BatchPlan, rank: int, first: int, end: int) -> None:
         self.plan, self.rank, self.first, self.end = plan, rank, first, end
 
-    def __iter__(self) -> Iterator[list[list["SampleKey"]]]:
+    def __iter__(self) -> Iterator[list[list[SampleKey]]]:
         size = self.plan.batches_per_step
         for step in range(self.first, self.end):
             epoch, position = divmod(step, steps_per_epoch(self.plan))
@@ -87,21 +86,29 @@ class StepKeys:
 
 
 class _Steps(Dataset):
-    def __init__(self, samples: "TrainingSet", geometry_builder: Callable[..., Any]) -> None:
+    def __init__(self, samples: TrainingSet, geometry_builder: Callable[..., Any]) -> None:
         self.samples = samples
         self.geometry_builder = geometry_builder
 
-    def __getitem__(self, step: list[list["SampleKey"]]) -> list[PointBatch]:
+    def __getitem__(self, step: list[list[SampleKey]]) -> list[PointBatch]:
         return [collate([self.samples[key] for key in keys], self.geometry_builder) for keys in step]
 
 
-def _outlive_stop_signals(worker_id: int) -> None:
-    """Schedulers and terminals signal every process of a job, and a worker's death would abort the final save."""
+def _live_as_long_as_the_parent(worker_id: int) -> None:
+    """Outlive a stop signal to the whole job, as a worker's death would abort the final save, but not a killed parent.
 
-    def exit_later(number: int, frame: object) -> None:
-        timer = threading.Timer(_WORKER_GRACE_SECONDS, os._exit, (0,))
-        timer.daemon = True
-        timer.start()
+    An orphaned worker could block for ever on its queue, and a forked one holds the run folder's lock.
+    """
+    parent = multiprocessing.parent_process()
+    assert parent is not None
 
-    signal.signal(signal.SIGTERM, exit_later)
+    def exit_with_parent(timeout: float | None) -> None:
+        parent.join(timeout)
+        os._exit(0)
+
+    def watch(timeout: float | None) -> None:
+        threading.Thread(target=exit_with_parent, args=(timeout,), daemon=True).start()
+
+    watch(None)
+    signal.signal(signal.SIGTERM, lambda number, frame: watch(_WORKER_GRACE_SECONDS))
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -23,12 +23,12 @@ from stratformer.training.checkpointing import INSTANCE_SCORES, SEMANTIC_SCORES,
 from stratformer.training.console import console
 from stratformer.training.dashboard import Dashboard
 from stratformer.training.datamodule import steps_per_epoch
+from stratformer.training.failures import explain_failures
 from stratformer.training.finetuning import load_pretrained
 from stratformer.training.interruption import StopSignal
 from stratformer.training.progress import Progress
 from stratformer.training.provenance import provenance
-from stratformer.training.ranks import explain_lost_rank
-from stratformer.training.resources import cores_per_rank, default_threads, default_workers, explain_out_of_memory
+from stratformer.training.resources import cores_per_rank, default_threads, default_workers
 from stratformer.training.run_folder import RunFolder
 from stratformer.training.settings import Config, Settings, require_choice
 from stratformer.training.tracking import Guard, GuardedLogger, Monitor
@@ -46,7 +46,7 @@ def train(config: Config, name: str = "run") -> None:
 
     With several devices, Lightning starts the other ranks by running this process's command line again.
     """
-    with console() as handler, explain_out_of_memory(), explain_lost_rank(), ExitStack() as cleanup:
+    with console() as handler, explain_failures(), ExitStack() as cleanup:
         run = _Run(config, name)
         if not run.trainer.is_global_zero:
             handler.setLevel(logging.ERROR)
@@ -84,16 +84,7 @@ class _Run:
         self.checkpoint.statistics = self.samples.statistics
         self.identity = resuming.run_identity(self.config, trainer.world_size, self._data_summary())
         self.resumed = settings.run.resume and self.folder.last.exists()
-        earlier = {}
-        if self.resumed:
-            content = resuming.read_resumable(self.folder.last, self.identity)
-            earlier = content["stratformer"]["run"]
-            log.info("Resuming %s from step %d.", self.folder.path, content["global_step"])
-        elif settings.run.init_from:
-            load_pretrained(self.checkpoint, settings.run.init_from)
-        if settings.run.resume and not self.resumed:
-            log.info("%s holds no checkpoint yet, so the run starts at step 0.", self.folder.path)
-        self.checkpoint.run = self._facts(earlier)
+        self.checkpoint.run = self._facts(self._choose_start())
         if trainer.is_global_zero:
             cleanup.enter_context(self.folder.claimed(self.resumed))
             self._write_records()
@@ -130,6 +121,21 @@ class _Run:
         torch.set_num_threads(self.threads)
         # Lightning's launcher sets a count of its own.
         self.callbacks.append(LambdaCallback(on_fit_start=lambda *_: torch.set_num_threads(self.threads)))
+
+    def _choose_start(self) -> dict[str, Any]:
+        """Check the checkpoint to resume, or load the one to fine-tune. Return the facts of a resumed run."""
+        if self.resumed:
+            content = resuming.read_resumable(self.folder.last, self.identity)
+            log.info("Resuming %s from step %d.", self.folder.path, content["global_step"])
+            earlier: dict[str, Any] = content["stratformer"]["run"]
+            if earlier["threads"] != self.threads:
+                log.warning("Sums will round differently than before, unless you set threads=%d.", earlier["threads"])
+            return earlier
+        if self.settings.run.resume:
+            log.info("%s holds no checkpoint yet, so the run starts at step 0.", self.folder.path)
+        if self.settings.run.init_from:
+            load_pretrained(self.checkpoint, self.settings.run.init_from)
+        return {}
 
     def _data_summary(self) -> dict[str, Any]:
         names = "\n".join(scene.name for scene in self.validation.scenes)

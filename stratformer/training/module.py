@@ -64,6 +64,7 @@ class SegmentationModule(LightningModule):
         self._gradient_norm = math.nan
         self._forward: Callable[[PointBatch], Any] = self.model.__call__
         if settings.run.compile:
+            torch._dynamo.config.optimize_ddp = False  # it would cut the graph at DDP's buckets
             # Compiling a function leaves the names of the weights alone, and validation eager.
             self._forward = torch.compile(self.model.forward, dynamic=True)
 

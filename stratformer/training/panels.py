@@ -8,6 +8,7 @@ import numpy as np
 
 from stratformer.data.points import Points
 from stratformer.inference.scores import Evaluation
+from stratformer.inference.voting import Segmentation
 
 _GREY, _RIGHT, _WRONG = (128, 128, 128), (205, 205, 205), (220, 40, 40)
 _GOLDEN_ANGLE = 0.381966  # of a turn: neighbouring ids get distant hues
@@ -22,7 +23,7 @@ class SceneView:
     colours: dict[str, np.ndarray]
 
     @classmethod
-    def sample(cls, name: str, points: Points, segmentation: Any, most_points: int) -> "SceneView":
+    def sample(cls, name: str, points: Points, segmentation: Segmentation, most_points: int) -> "SceneView":
         chosen = np.random.default_rng(0).choice(len(points), min(len(points), most_points), replace=False)
         points = points.take(np.sort(chosen))
         assert points.labels is not None
@@ -63,7 +64,7 @@ def score_panels(evaluation: Evaluation, prefix: str) -> dict[str, Any]:
         for k, name in enumerate(names)
     ]
     cells = [[a, b, int(confusion[i, j])] for i, a in enumerate(names) for j, b in enumerate(names) if confusion[i, j]]
-    columns = ["Actual", "Predicted", "nPredictions"]  # the fields of W&B's confusion chart
+    columns: list[Any] = ["Actual", "Predicted", "nPredictions"]  # the fields of W&B's confusion chart
     chart = wandb.plot_table(
         "wandb/confusion_matrix/v1",
         wandb.Table(columns=columns, data=cells),

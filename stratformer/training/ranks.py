@@ -1,15 +1,11 @@
 """Ranks and what they exchange. An exchange works, and does nothing, in a single process."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-
-from stratformer.errors import InputError
 
 T = TypeVar("T")
 
@@ -22,17 +18,6 @@ def launched_layout() -> tuple[int, int] | None:
     else:  # only srun sets these; a batch script has SLURM_NTASKS too, but is a single process
         ranks, nodes = (int(os.environ.get(f"SLURM_STEP_NUM_{what}", 1)) for what in ("TASKS", "NODES"))
     return (ranks // nodes, nodes) if ranks > 1 else None
-
-
-@contextmanager
-def explain_lost_rank() -> Iterator[None]:
-    """Keep the broken connection of a surviving rank from burying the message of the one that failed."""
-    try:
-        yield
-    except RuntimeError as error:
-        if _distributed() and any(f"Connection {how} by peer" in str(error) for how in ("closed", "reset")):
-            raise InputError("Another rank stopped. Its own message, if it left one, says why.") from error
-        raise
 
 
 def sum_over_ranks(scalars: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
-from stratformer.training.resources import MEMORY_ADVICE
+from stratformer.training.failures import MEMORY_ADVICE
 
 log = logging.getLogger(__name__)
 

@@ -7,17 +7,15 @@ import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlparse
 
 from lightning.pytorch.loggers import Logger
 
+from stratformer.inference.scores import Evaluation
 from stratformer.training.panels import score_panels
 from stratformer.training.settings import WandbSettings
 from stratformer.training.tracking import Guard, flat_scores
-
-if TYPE_CHECKING:
-    from stratformer.inference.scores import Evaluation
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +79,7 @@ def start_run(address: Mapping[str, Any], folder: Path, mode: str | None, **opti
 
 
 def log_evaluation(
-    evaluation: "Evaluation", run: Mapping[str, Any], run_dir: Path, split: str, mode: str | None = None
+    evaluation: Evaluation, run: Mapping[str, Any], run_dir: Path, split: str, mode: str | None = None
 ) -> None:
     """Log an evaluation as a job of its own in the W&B group of the training run that `run` describes.
 

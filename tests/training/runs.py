@@ -1,5 +1,6 @@
 """Tiny training runs, and callbacks that watch or disturb them."""
 
+import gc
 import json
 import os
 import signal
@@ -175,6 +176,21 @@ class Watch(Callback):
 
     def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
         Watch.steps[-1] |= {"outputs": outputs, "after": _copy(pl_module.model.state_dict())}
+
+
+class MeasureMemory(Callback):
+    """Keeps, in `readings`, the live tensors' count and the process's bytes after the validations at `steps`."""
+
+    readings = ()
+
+    def __init__(self, steps):
+        self.steps, MeasureMemory.readings = steps, []
+
+    def on_validation_end(self, trainer, pl_module):
+        if trainer.global_step in self.steps:
+            gc.collect()
+            tensors = sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+            MeasureMemory.readings.append((tensors, psutil.Process().memory_info().rss))
 
 
 class FreezeNorms(Callback):

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import yaml
 from stratformer.cli.main import main
 from stratformer.data.demo import DemoDataset
 from stratformer.inference.checkpoint import Checkpoint
+from stratformer.inference.scores import Evaluation
 from stratformer.training.run_folder import RunFolder
 from tests.training.runs import SEMANTIC, TINY, Watch, load, metrics, same_weights, train, with_callback
 
@@ -97,8 +99,6 @@ def test_paths_are_literal_and_an_experiment_file_may_lie_anywhere(rooms, tmp_pa
 
 @pytest.mark.parametrize(("report", "step"), [("best", 1), ("last", 3)])
 def test_metrics_describe_the_reported_checkpoint(tmp_path, monkeypatch, report, step):
-    from stratformer.inference.scores import Evaluation
-
     scores = Evaluation.scores
     monkeypatch.setattr(Evaluation, "scores", lambda self: {**scores(self), "miou": 1 / len(Watch.steps)})
     assert (
@@ -124,9 +124,24 @@ def test_lightnings_early_stopping_ends_a_run_with_its_files(tmp_path):
     assert load(tmp_path)["global_step"] == 2 and metrics(tmp_path)["miou"] is not None
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed"])
-def test_mixed_precision_follows_full_precision(tmp_path, precision):
-    losses = []
+@pytest.mark.slow
+def test_a_compiled_run_follows_the_eager_one_and_keeps_the_weights_names(tmp_path, monkeypatch):
+    graphs, losses = [], []
+
+    def count(graph, inputs):  # generating code is slow, and the models' own tests cover it
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=count))
+    for name in ("false", "true"):
+        assert train(tmp_path / name, *SEMANTIC, f"compile={name}", *with_callback("Watch")) == 0
+        losses.append([float(step["outputs"]["loss"]) for step in Watch.steps])
+    assert len(graphs) == 1 and losses[1] == pytest.approx(losses[0], rel=1e-4)
+    assert load(tmp_path / "true")["state_dict"].keys() == load(tmp_path / "false")["state_dict"].keys()
+
+
+def test_mixed_precision_follows_full_precision(tmp_path):
+    losses, precision = [], "bf16-mixed"
     for name in ("32-true", precision):
         assert train(tmp_path / name, *SEMANTIC, f"trainer.precision={name}", *with_callback("Watch")) == 0
         losses.append([float(step["outputs"]["loss"]) for step in Watch.steps])

@@ -11,7 +11,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from stratformer.cli.main import main
 from stratformer.training import wandb_run
-from tests.training.runs import SEMANTIC, Crash, load, metrics, train, with_callback
+from tests.training.runs import SEMANTIC, Crash, MeasureMemory, load, metrics, train, with_callback
 
 RUN = ("logger=wandb", "logger.wandb.panel_points=500", "logger.wandb.upload_best=true", "checkpoint_every_steps=2")
 
@@ -121,6 +121,14 @@ def test_an_evaluation_is_its_own_job_in_the_runs_group(run, folder, tmp_path):
     (job,) = offline_runs(tmp_path)
     assert (job.info.job_type, job.info.run_group) == ("evaluation", run.info.run_group)
     assert job.info.run_id != run.info.run_id and job.latest["val/miou"] == metrics(tmp_path)["miou"]
+
+
+def test_memory_is_flat_over_twenty_epochs(tmp_path):
+    two_steps_each = ["data.dataset.train_rooms=2", "data.draw=uniform", "validation.every_epochs=1"]
+    length = ["trainer.max_steps=null", "trainer.max_epochs=20", *with_callback("MeasureMemory", steps=[8, 36])]
+    assert train(tmp_path, "logger=wandb", "logger.wandb.panel_points=100", *two_steps_each, *length) == 0
+    (early_tensors, early_bytes), (late_tensors, late_bytes) = MeasureMemory.readings
+    assert late_tensors <= early_tensors and late_bytes < early_bytes + 30e6
 
 
 @pytest.mark.parametrize(("login", "expected"), [(False, ["offline"]), (True, [None, "offline"])])
