@@ -13,11 +13,16 @@ import numpy as np
 
 from stratformer._files import atomic_path
 from stratformer.errors import InputError
+from stratformer.io.arrays import NpyReader, NpzReader, write_npy, write_npz
+from stratformer.io.e57 import E57Reader
+from stratformer.io.kitti import KittiReader, write_kitti
 from stratformer.io.las import LasReader
 from stratformer.io.las_writer import copy_las, write_las
+from stratformer.io.pcd import PcdReader, write_pcd
 from stratformer.io.ply import PlyReader, write_ply
 from stratformer.io.reader import CloudReader, MemoryReader, naming_file
 from stratformer.io.records import fits
+from stratformer.io.text import TextReader, write_text
 from stratformer.structures.cloud import Fields, PointCloud
 
 NewFields = Callable[[PointCloud, slice], Mapping[str, np.ndarray]]
@@ -26,14 +31,21 @@ _READERS: dict[str, type[CloudReader]] = {
     ".las": LasReader,
     ".laz": LasReader,
     ".ply": PlyReader,
+    ".pcd": PcdReader,
+    ".e57": E57Reader,
+    **dict.fromkeys((".xyz", ".pts", ".csv", ".tsv", ".txt", ".asc"), TextReader),
+    ".bin": KittiReader,
+    ".npy": NpyReader,
+    ".npz": NpzReader,
 }
+_WRITERS = {".ply": write_ply, ".pcd": write_pcd, ".bin": write_kitti, ".npy": write_npy, ".npz": write_npz}
 READABLE_SUFFIXES = tuple(_READERS)
 # Those that can be written with any fields. KITTI .bin holds only an intensity.
 WRITABLE_SUFFIXES = tuple(suffix for suffix in _READERS if suffix not in (".e57", ".bin"))
 
 
 def open_cloud(path: str | os.PathLike[str], *, columns: str | Sequence[str] | None = None) -> CloudReader:
-    """Checks a file and returns a reader of its chunks. LAS, LAZ, E57 and the uncompressed binary formats are streamed.
+    """Checks a file and returns a reader of its chunks. LAS, LAZ, E57, .bin and binary PLY and PCD are streamed.
 
     Args:
         path: a file with one of `READABLE_SUFFIXES`.
@@ -51,6 +63,8 @@ def open_cloud(path: str | os.PathLike[str], *, columns: str | Sequence[str] | N
             raise InputError("permission denied.")
         if not path.stat().st_size:
             raise InputError("the file is empty.")
+        if issubclass(reader, TextReader | KittiReader | NpyReader | NpzReader):
+            return reader(path, columns)
         return reader(path)
 
 
@@ -114,8 +128,10 @@ def _output(path: Path) -> Iterator[BinaryIO]:
 def _write(stream: BinaryIO, suffix: str, source: CloudReader, chunks: Iterator[PointCloud]) -> None:
     if suffix in (".las", ".laz"):
         write_las(stream, PointCloud.concatenate(chunks), compress=suffix == ".laz")
+    elif suffix in _WRITERS:
+        _WRITERS[suffix](stream, source, chunks)
     else:
-        write_ply(stream, source, chunks)
+        write_text(stream, source, chunks, suffix)
 
 
 def _sliced(fields: Mapping[str, np.ndarray], num_points: int) -> NewFields:

@@ -128,7 +128,7 @@ class LasReader(CloudReader):
             names = list(points.point_format.dimension_names)[3:]
             fields = {name: np.array(points[name]) for name in names}
         for name in points.point_format.standard_dimension_names:
-            if SHADOW_PREFIX + name in fields and not fields[name].any():
+            if any(f"{SHADOW_PREFIX}{name}{part}" in fields for part in ("", "_0")) and not fields[name].any():
                 del fields[name]
         return PointCloud(xyz, fields, colour_scale=self._find_colour_scale, header=self.header)
 

@@ -213,10 +213,16 @@ def _write_points(
     first = next(chunks)
     header = _output_header(template, first[1])
     writer = laspy.LasWriter(stream, header, do_compress=compress, laz_backend=laz_backend(), closefd=False)
+    channels: set[int] = set()
     for standard, extras in chain([first], chunks):
         data = np.concatenate([standard, *(extra.data for extra in extras)], axis=1)
         array = data.reshape(-1).view(header.point_format.dtype())
-        writer.write_points(laspy.PackedPointRecord(array, header.point_format))
+        points = laspy.PackedPointRecord(array, header.point_format)
+        if compress and header.point_format.id in (9, 10):
+            channels.update(np.unique(points["scanner_channel"][array["wavepacket_size"] > 0]).tolist())
+        if len(channels) > 1:  # lazrs (seen in 0.8) does not give such packets back as they were
+            raise InputError("compression would damage the waveform fields of its several channels. Write .las.")
+        writer.write_points(points)
     if evlrs and header.version.minor >= 4:
         writer.write_evlrs(VLRList(evlrs))
     writer.close()

@@ -69,8 +69,7 @@ class PlyReader(CloudReader):
                 self._columns = records.parse_ascii(lines, self._dtype, element.count)
             elif element.properties:
                 element.text = _ascii_element(lines, element)
-        if extra := next(lines, None):
-            raise InputError(f"it goes on at line {extra[0]}, after all that its header lists. Correct the counts.")
+        records.check_end(lines)
 
     def _locate_elements(self, offset: int) -> None:
         with self.path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:

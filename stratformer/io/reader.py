@@ -44,7 +44,7 @@ class CloudReader:
         return PointCloud(cloud.xyz, cloud.fields, header=cloud.header)
 
     def bounds(self) -> np.ndarray:
-        """[2, 3] minimum and maximum of the finite points; +inf and -inf if there are none. LAS has it in its header."""
+        """[2, 3] minimum and maximum of the finite points; +inf and -inf if there are none. LAS headers state it."""
         low, high = np.full(3, np.inf), np.full(3, -np.inf)
         for chunk in self.chunks():
             xyz = chunk.xyz[np.isfinite(chunk.xyz).all(axis=1)]

@@ -56,6 +56,11 @@ def body_lines(path: Path, offset: int, header_lines: int) -> Iterator[tuple[int
                 yield number, content
 
 
+def check_end(lines: Iterator[tuple[int, str]]) -> None:
+    if extra := next(lines, None):
+        raise InputError(f"it goes on at line {extra[0]}, after all that its header lists. Correct the counts.")
+
+
 def read_binary(path: Path, offset: int, dtype: np.dtype, rows: slice) -> np.ndarray:
     count = rows.stop - rows.start
     with path.open("rb") as stream:
