@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import time
+import traceback
 from functools import partial
 from pathlib import Path
 
@@ -67,8 +68,10 @@ def _predict_share(
         try:
             with plain_warnings():
                 _predict_file(predictor, source, destination, adjacent, options)
-        except (InputError, OSError, MemoryError) as error:
-            message = str(error) or "out of memory"
+        except Exception as error:  # Whatever one file causes, the others are finished.
+            if not isinstance(error, (InputError, OSError, MemoryError)):
+                traceback.print_exc()
+            message = str(error) or type(error).__name__
             print(f"error: {message if str(source) in message else f'{source}: {message}'}", file=sys.stderr)
             failed.append(source)
     return failed

@@ -19,10 +19,10 @@ from stratformer.inference.blocks import POINTS_PER_BLOCK, SpooledScene
 from stratformer.inference.checkpoint import Checkpoint
 from stratformer.inference.instances import InstanceSettings, SceneInstances, extract_instances
 from stratformer.inference.passes import Block, Pass, PassInput, batched
+from stratformer.inference.plausibility import warn_about_input
 from stratformer.inference.prefetch import prefetch
 from stratformer.inference.protocols import protocol_named
 from stratformer.inference.tiling import Box
-from stratformer.inference.units import warn_about_scale
 from stratformer.inference.voting import SceneVotes
 from stratformer.structures.batch import PointBatch
 
@@ -63,17 +63,17 @@ class Engine:
 
     Args:
         workers: threads that prepare tiles. By default none on a CPU, where the model uses all cores.
-        check_scale: warn about a scene whose units or density are far from the training data's.
+        check_input: warn about a scene that is unlike the training data.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, protocol: str = "single", workers: int | None = None, check_scale: bool = False
+        self, checkpoint: Checkpoint, protocol: str = "single", workers: int | None = None, check_input: bool = False
     ) -> None:
         if workers is not None and (not isinstance(workers, int) or workers < 0):
             raise InputError(f"The number of workers must be 0 or more, not {workers!r}.")
         self._checkpoint = checkpoint
         self._protocol = protocol_named(protocol)
-        self._check_scale = check_scale
+        self._check_input = check_input
         self._device = next(checkpoint.model.parameters()).device
         on_cpu = self._device.type == "cpu"
         self._batch_points = _BATCH_POINTS_CPU if on_cpu else _BATCH_POINTS_GPU
@@ -104,10 +104,10 @@ class Engine:
         for scene in scenes:
             votes = SceneVotes(scene, len(self._checkpoint.classes), self._checkpoint.is_panoptic)
             started.append(votes)
-            checked = not self._check_scale
+            checked = not self._check_input
             for points, box in scene.blocks():
                 if not checked and 10 * len(points) >= min(scene.num_usable, POINTS_PER_BLOCK):  # not just strays
-                    warn_about_scale(scene, points.xyz, self._checkpoint.statistics)
+                    warn_about_input(scene, points, self._checkpoint.statistics)
                     checked = True
                 yield votes, points, box
 

@@ -86,7 +86,7 @@ def _evaluate(
     settings = replace(EvaluationSettings(**checkpoint.evaluation), protocol=protocol)
     with_instances = checkpoint.is_panoptic and checkpoint.preprocessing.instance_field is not None
     evaluation = Evaluation(checkpoint.classes, with_instances, protocol, settings.min_instance_points)
-    engine = Engine(checkpoint, protocol, workers, check_scale=verbose)
+    engine = Engine(checkpoint, protocol, workers, check_input=verbose)
     waiting: deque[_LoadedScene] = deque()
 
     def load_ahead() -> Iterator[SpooledScene]:

@@ -85,7 +85,7 @@ class Predictor:
         tiling: dict[str, Any] = {"max_points": tile_points, "overlap": overlap}
         self._checkpoint.tiling = replace(self._checkpoint.tiling, **{k: v for k, v in tiling.items() if v is not None})
         self._checkpoint.model.to(choose_device(device))
-        self._engine = Engine(self._checkpoint, protocol, workers, check_scale=True)
+        self._engine = Engine(self._checkpoint, protocol, workers, check_input=True)
         self._scale, self._progress = scale, progress
         self._footprints: dict[tuple[Path, int], np.ndarray] = {}
 

@@ -77,12 +77,9 @@ class Box:
         middle = np.where(np.arange(3) == axis, (self.low + self.high) / 2, np.nan)
         return Box(self.low, np.fmin(self.high, middle)), Box(np.fmax(self.low, middle), self.high)
 
-    def contains(self, centres: np.ndarray, margin: float | np.ndarray = 0.0) -> np.ndarray:
-        """Which of the voxel centres [n, 3] lie in the box, once it is grown by `margin`."""
-        inside = np.ones(len(centres), dtype=bool)
-        for axis, (low, high) in enumerate(zip(self.low - margin, self.high + margin, strict=True)):
-            inside &= (centres[:, axis] >= low) & (centres[:, axis] < high)
-        return inside
+    def contains(self, centres: np.ndarray, margin: float = 0.0) -> np.ndarray:
+        """Which of the voxel centres [3, n] lie in the box, once it is grown by `margin`."""
+        return ((centres >= self.low[:, None] - margin) & (centres < self.high[:, None] + margin)).all(axis=0)
 
     def shrunk_to(self, first: np.ndarray, last: np.ndarray) -> Box:
         """The smallest box reached by halving that still holds the centres from `first` to `last`."""
@@ -118,31 +115,32 @@ def voxel_centres(coordinates: np.ndarray, voxel_size: float) -> np.ndarray:
 
 def plan_tiles(centres: np.ndarray, box: Box, tiling: Tiling) -> Iterator[Tile]:
     """Tiles that own those of the voxel centres [n, 3] that lie in `box`; the others serve as margin."""
-    pending = [(box, np.arange(len(centres)))]
+    # Coordinates are [3, n] from here on, because NumPy is several times faster along the long axis.
+    pending = [(box, np.arange(len(centres)), np.ascontiguousarray(centres.T))]
     while pending:
-        box, voxels = pending.pop()
-        voxels = voxels[box.contains(centres[voxels], tiling.margin())]
-        near = centres[voxels]
+        box, voxels, near = pending.pop()
+        within_reach = box.contains(near, tiling.margin())
+        voxels, near = voxels[within_reach], near.compress(within_reach, axis=1)
         owned = box.contains(near)
         if not owned.any():
             continue
-        core = near[owned]
-        box = box.shrunk_to(core.min(axis=0), core.max(axis=0))
+        core = near.compress(owned, axis=1)
+        box = box.shrunk_to(core.min(axis=1), core.max(axis=1))
         margin = tiling.margin(np.sort(box.size)[1:].mean())
         seen = box.contains(near, margin)
         fits = np.count_nonzero(seen) <= tiling.max_points and box.size.max() <= _WIDEST_TILE
         if fits or box.size.max() <= 1:
-            yield Tile(voxels[seen], _blending_weights(near[seen], box, margin), owned[seen])
+            yield Tile(voxels[seen], _blending_weights(near.compress(seen, axis=1), box, margin), owned[seen])
         else:
-            pending.extend((half, voxels) for half in reversed(box.halves(_axis_to_cut(core, box))))
+            pending.extend((half, voxels, near) for half in reversed(box.halves(_axis_to_cut(core, box))))
 
 
 def _axis_to_cut(core: np.ndarray, box: Box) -> int:
     """The axis along which the voxels spread most. Unlike the box's sides, their spread resists stray points."""
-    spread = core.std(axis=0) if box.size.max() <= _WIDEST_TILE else box.size
+    spread = core.std(axis=1) if box.size.max() <= _WIDEST_TILE else box.size
     return int(np.argmax(spread / (1, 1, _TALLEST_ASPECT)))
 
 
 def _blending_weights(centres: np.ndarray, box: Box, margin: float) -> np.ndarray:
-    depth = np.minimum(centres - box.low, box.high - centres) + margin
-    return np.minimum((depth + 0.5) / (2 * margin + 1), 1).prod(axis=1).astype(np.float32)
+    depth = np.minimum(centres - box.low[:, None], box.high[:, None] - centres) + margin
+    return np.minimum((depth + 0.5) / (2 * margin + 1), 1).prod(axis=0).astype(np.float32)

@@ -132,6 +132,11 @@ def test_other_units_warn(predictor, factor, message):
         predict_las(predictor, las, las.xyz * factor)
 
 
+def test_blank_colour_warns(rooms_model, room):
+    with pytest.warns(UserWarning, match="uses colour, but here it is zero"):
+        Predictor(rooms_model).predict(room.xyz, colour=np.zeros_like(room.xyz))
+
+
 def test_scaling_undoes_other_units(survey_model, expected):
     las = survey()
     with warnings.catch_warnings():

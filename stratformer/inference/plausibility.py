@@ -1,4 +1,4 @@
-"""Notices input whose units or density are far from the training data's."""
+"""Notices input that is unlike the training data: other units, another density, or a feature left blank."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stratformer.data.points import Points
 from stratformer.data.statistics import point_spacing
 from stratformer.inference.blocks import SpooledScene
 
@@ -16,10 +17,17 @@ _FEWEST_POINTS = 100
 _METRES_PER_UNIT = {"feet": 0.3048, "inches": 0.0254, "centimetres": 0.01, "millimetres": 0.001}
 
 
-def warn_about_scale(scene: SpooledScene, xyz: np.ndarray, statistics: dict[str, Any] | None) -> None:
-    """`xyz` [n, 3] is a part of the scene at its full density."""
-    if len(xyz) < _FEWEST_POINTS:
+def warn_about_input(scene: SpooledScene, points: Points, statistics: dict[str, Any] | None) -> None:
+    """`points` is a part of the scene at its full density."""
+    if len(points) < _FEWEST_POINTS:
         return
+    for name in ("colour", "intensity"):  # LAS has these fields whether or not anything filled them in.
+        if name in points.attributes and not points.attributes[name].any():
+            warnings.warn(
+                f"{scene.name}: the model uses {name}, but here it is zero at every point. "
+                f"Export the file with it, or use a model trained without {name}.",
+                stacklevel=1,
+            )
     if _looks_like_degrees(scene.low, scene.high):
         warnings.warn(
             f"{scene.name}: x and y look like degrees of longitude and latitude, so the labels will be wrong. "
@@ -28,7 +36,7 @@ def warn_about_scale(scene: SpooledScene, xyz: np.ndarray, statistics: dict[str,
         )
         return
     trained = (statistics or {}).get("spacing")
-    spacing = point_spacing(xyz) if trained else 0.0
+    spacing = point_spacing(points.xyz) if trained else 0.0
     if trained and spacing > 0 and abs(math.log(spacing / trained)) > math.log(_LARGEST_USUAL_RATIO):
         warnings.warn(
             f"{scene.name}: its points are {spacing:.3g} apart, but those of the training data were {trained:.3g} "
