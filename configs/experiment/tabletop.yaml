@@ -13,7 +13,8 @@ data:
   voxel_size: 0.01
   features: [signed_colour, normals]
   crop_points: 4000
-  crop_balance: 1.0
+  crop_balance: 0.95
+  crop_classes: [object]
   draw: uniform
   passes: 20
   augment:
@@ -28,7 +29,7 @@ data:
       scale: [0.6, 1.15]
       stretch: 0.25
       recolour: 0.7
-    flip: null
+    flip: {x: 0.5, y: 0}
     rotate: {degrees: 15}
     tilt: {degrees: 12}
     scale: {factor: [0.9, 1.1]}

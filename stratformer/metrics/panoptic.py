@@ -91,7 +91,7 @@ class PanopticQuality(CountingMetric):
     def compute(self) -> dict[str, Tensor]:
         if 0 < self.true_segments == self.small_true_segments:
             warnings.warn(
-                f"PQ counts no misses: every true segment has fewer than min_points={self.min_points} points. Lower it.",
+                f"PQ counts no misses: every true segment is smaller than min_points={self.min_points}. Lower it.",
                 stacklevel=3,
             )
         rq = ratio(2 * self.tp, 2 * self.tp + self.fp + self.fn)

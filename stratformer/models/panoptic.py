@@ -83,5 +83,7 @@ class PanopticSegmenter(nn.Module):
         features = pyramid.to_input_order(pyramid.levels[0].features)
         logits = self.head(features)
         thing_probability = (logits.detach().float().softmax(1) * self.is_thing).sum(1)
+        # The geometry's copy of the offsets is int64, and torch.compile does not tie its length to other sizes.
+        batch = replace(batch, offsets=pyramid.levels[0].offsets)
         decoded = self.decoder(batch, features, pyramid, thing_probability)
         return PanopticOutput(logits, *decoded, batch.xyz, batch.offsets, self.thing_classes, self.backbone.voxel_size)

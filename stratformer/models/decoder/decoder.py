@@ -83,7 +83,7 @@ class QueryDecoder(nn.Module):
 
     def forward(self, batch: PointBatch, features: Tensor, pyramid: BackboneOutput, is_thing: Tensor) -> Decoded:
         """`features` [N, C] is level 0 of `pyramid` and `is_thing` [N] a probability, both in the batch's order."""
-        offsets = batch.offsets.long()
+        offsets = batch.offsets
         scene = scene_of_rows(offsets, batch.num_points)
         queries, used, seeds = self._start(batch, features, scene, is_thing)
         segments = self._segments(batch, scene)
