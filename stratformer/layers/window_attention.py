@@ -37,4 +37,5 @@ class WindowAttention(nn.Module):
         """[n, 3, heads, head size] -> [n, heads, head size]."""
         tables = self.query_table, self.key_table, self.value_table
         position = RelativePosition(windows.positions, windows.positions, self.bins.offset, self.bins.step, *tables)
-        return packed_attention(qkv, windows.pattern, position)
+        # Left to its default, the float becomes a symbol that torch.compile cannot share between checkpointed blocks.
+        return packed_attention(qkv, windows.pattern, position, dropout=0.0)

@@ -1,6 +1,7 @@
 # The published Stratified Transformer for S3DIS, at a voxel size of 0.04 m.
 defaults:
   - small
+  - _self_
 
 channels: [48, 96, 192, 384]
 depths: [2, 2, 6, 2]

@@ -1,6 +1,7 @@
 # The published Stratified Transformer for ScanNet, at a voxel size of 0.02 m.
 defaults:
   - small
+  - _self_
 
 channels: [48, 96, 192, 384, 384]
 depths: [3, 3, 9, 3, 3]

@@ -1,0 +1,40 @@
+"""Tiny backbones and random batches."""
+
+import torch
+
+from stratformer import PointBatch
+from stratformer.models import SemanticSegmenter
+
+TINY = {"voxel_size": 0.05, "channels": [16, 24, 32], "depths": [2, 2, 1], "heads": [1, 2, 2], "bins_per_window": 4}
+VARIANTS = {"stratified": {}, "swin": {"sparse_key_scale": 0}, "convolutional": {"level0_attention": False}}
+
+
+def tiny_model(seed=0, **backbone):
+    """Its weights are far from their small start, so that every part matters to the logits."""
+    torch.manual_seed(seed)
+    model = SemanticSegmenter(4, 5, TINY | backbone)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def scene(size, seed=0):
+    """A slab with about one point per voxel, and four features."""
+    generator = torch.Generator().manual_seed(seed)
+    side = 0.05 * max(size, 1) ** 0.5
+    xyz = torch.rand(size, 3, generator=generator) * torch.tensor([side, side, 0.1])
+    return xyz, torch.randn(size, 4, generator=generator)
+
+
+def batch_of(*scenes):
+    offsets = torch.tensor([0, *(len(xyz) for xyz, _ in scenes)]).cumsum(0)
+    return PointBatch(*(torch.cat(parts) for parts in zip(*scenes, strict=True)), offsets)
+
+
+def logits_and_gradients(model, batch, forward=None):
+    model.zero_grad()
+    logits = (forward or model)(batch)
+    labels = torch.arange(len(logits), device=logits.device) % logits.shape[1]
+    torch.nn.functional.cross_entropy(logits.float(), labels).backward()
+    return logits.detach(), {name: parameter.grad for name, parameter in model.named_parameters()}
