@@ -38,6 +38,14 @@ def integer_lists(pattern: AttentionPattern) -> list[Tensor | None]:
     return [None if integers is None else integers.long().contiguous() for integers in lists]
 
 
+def ranks(pattern: AttentionPattern) -> tuple[Tensor | None, Tensor | None]:
+    if pattern.query_rank is None or pattern.key_rank is None:
+        return None, None
+    check_tensor("query_rank", pattern.query_rank, pattern.num_queries, floating=False)
+    check_tensor("key_rank", pattern.key_rank, pattern.num_keys, floating=False)
+    return pattern.query_rank, pattern.key_rank
+
+
 def check_rows(name: str, tensor: Tensor, count: int, role: str) -> None:
     if tensor.shape[0] != count:
         raise ValueError(f"{name} has {tensor.shape[0]} rows but the pattern was built for {count} {role}")

@@ -132,7 +132,7 @@ def _options(
         bias = checks.per_pair("bias", bias, pattern, heads, floating=True)
     if mask is not None:
         mask = checks.per_pair("mask", mask, pattern, heads, floating=False)
-    ranks = (pattern.query_rank, pattern.key_rank) if causal else (None, None)
+    ranks = checks.ranks(pattern) if causal else (None, None)
     return (
         *tables,
         _dense(bias, dtype),
