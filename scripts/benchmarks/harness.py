@@ -34,11 +34,16 @@ class Comparison:
         return self.baseline / self.ours
 
 
-def print_table(rows: list[Comparison]) -> None:
-    print("| work | ours | baseline | its figure | baseline / ours |\n|---|---|---|---|---|")
+def format_table(rows: list[Comparison]) -> str:
+    lines = ["| work | ours | baseline | its figure | baseline / ours |", "|---|---|---|---|---|"]
     for row in rows:
         ours, baseline = (f"{value:,.{0 if value >= 100 else 1}f} {row.unit}" for value in (row.ours, row.baseline))
-        print(f"| {row.work} | {ours} | {row.baseline_name} | {baseline} | {row.gain:.2f} |", flush=True)
+        lines.append(f"| {row.work} | {ours} | {row.baseline_name} | {baseline} | {row.gain:.2f} |")
+    return "\n".join(lines)
+
+
+def print_table(rows: list[Comparison]) -> None:
+    print(format_table(rows), flush=True)
 
 
 def room(points: int) -> tuple[torch.Tensor, torch.Tensor]:
