@@ -1,5 +1,6 @@
 """Fixtures and the tolerance rule for tests that run on every backend."""
 
+import contextlib
 import os
 from typing import NamedTuple
 
@@ -41,6 +42,16 @@ def use_gpu_tiles(backend, monkeypatch):
     """Make the interpreter cut the work as a GPU would."""
     if backend.name == "triton":
         monkeypatch.setattr("stratformer.ops.backends.triton.plan.WIDEN_TILES", False)
+
+
+@contextlib.contextmanager
+def deterministic_algorithms():
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
 
 
 def assert_conforms(results, exact, plain):

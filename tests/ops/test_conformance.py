@@ -13,7 +13,14 @@ from stratformer.ops import AttentionPattern, RelativePosition, sparse_attention
 from stratformer.ops.attention import packed_attention
 from tests.ops.attention_cases import CASES
 from tests.ops.attention_oracle import run_backend, run_oracle
-from tests.ops.conformance import GPU, IMPLEMENTATIONS, assert_conforms, use_backend, use_gpu_tiles
+from tests.ops.conformance import (
+    GPU,
+    IMPLEMENTATIONS,
+    assert_conforms,
+    deterministic_algorithms,
+    use_backend,
+    use_gpu_tiles,
+)
 
 HALF_PRECISION_CASES = ["windows with tables", "sets with every keyword", "long key lists", "head of 64"]
 
@@ -36,16 +43,6 @@ def check(name, dtype, backend, **options):
     assert results["lse"].dtype == torch.promote_types(dtype, torch.float32)
     assert_conforms(results, exact, plain)
     return results
-
-
-@contextlib.contextmanager
-def deterministic_algorithms():
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(before)
 
 
 @pytest.mark.parametrize("name", CASES)

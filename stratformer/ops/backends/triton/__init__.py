@@ -8,7 +8,15 @@ import triton
 from torch import Tensor
 
 from stratformer.ops.backends.problem import Gradients, Problem
-from stratformer.ops.backends.triton.arguments import Arguments, Partials, Saved, Sum, arguments, constants, strided
+from stratformer.ops.backends.triton.arguments import (
+    Arguments,
+    Partials,
+    Saved,
+    Sum,
+    kernel_arguments,
+    kernel_constants,
+    strided,
+)
 from stratformer.ops.backends.triton.backward_kernels import (
     FIXED_POINT_UNITS,
     SMALLEST_SCALE,
@@ -33,7 +41,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     state = (split.size, heads, plan.shape.queries)
     weighted = lse.new_empty((*state, padded(value_width)))
     partials = Partials(split.starts, lse.new_empty(state), lse.new_empty(state), weighted)
-    a, c = arguments(problem), constants(problem, plan.shape)
+    a, c = kernel_arguments(problem), kernel_constants(problem, plan.shape)
     with _on_device_of(q):
         for kernel, work in ((forward_kernel, plan.work), (merge_kernel, split)):
             _launch(kernel, (work.size * heads,), a, c, work, partials, out, lse, num_warps=plan.shape.warps)
@@ -51,7 +59,7 @@ def backward(
     problem = _runnable(problem)
     out, grad_out = out.to(problem.q.dtype), grad_out.to(problem.q.dtype)
     saved = Saved(strided(out), strided(grad_out), lse.contiguous(), grad_lse.contiguous())
-    a = arguments(problem)
+    a = kernel_arguments(problem)
     with _on_device_of(out):
         _row_gradients(problem, a, saved, gradients)
         if problem.num_bins:
@@ -60,7 +68,7 @@ def backward(
 
 def _row_gradients(problem: Problem, a: Arguments, saved: Saved, gradients: Gradients) -> None:
     plan = Plan(problem, row_tile(problem))
-    common = a, constants(problem, plan.shape), plan.work, saved
+    common = a, kernel_constants(problem, plan.shape), plan.work, saved
     heads = problem.q.shape[1]
     grad_bias = None if gradients.bias is None else gradients.bias.new_zeros((len(gradients.bias), heads))
     targets = gradients.q, gradients.k, gradients.v
@@ -89,7 +97,7 @@ def _row_gradients(problem: Problem, a: Arguments, saved: Saved, gradients: Grad
 
 def _table_gradients(problem: Problem, a: Arguments, saved: Saved, gradients: Gradients) -> None:
     plan = Plan(problem, table_tile(problem))
-    common = a, constants(problem, plan.shape), plan.work, saved
+    common = a, kernel_constants(problem, plan.shape), plan.work, saved
     heads, bins = problem.q.shape[1], problem.num_bins
     bin_blocks = triton.cdiv(bins, plan.shape.bins)
     shares = min(plan.work.size, max(1, resident_programs(problem.q.device) // (heads * bin_blocks)))

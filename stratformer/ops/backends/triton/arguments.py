@@ -98,7 +98,7 @@ def strided(tensor: Tensor) -> Strided:
     return Strided(tensor, tensor.stride(0), tensor.stride(1) if tensor.shape[1] > 1 else 0)
 
 
-def arguments(problem: Problem) -> Arguments:
+def kernel_arguments(problem: Problem) -> Arguments:
     numbers_pairs = problem.mask is not None or problem.bias is not None or problem.seed is not None
     return Arguments(
         q=strided(problem.q),
@@ -129,7 +129,7 @@ def arguments(problem: Problem) -> Arguments:
     )
 
 
-def constants(problem: Problem, shape: TileShape) -> Constants:
+def kernel_constants(problem: Problem, shape: TileShape) -> Constants:
     width, value_width, dtype = problem.q.shape[2], problem.v.shape[2], problem.q.dtype
     values = Constants(
         D=width,

@@ -68,8 +68,8 @@ def _for_interpreter(problem: Problem, shape: TileShape) -> TileShape:
         return shape
     keys = len(problem.k) if problem.key_index is None else len(problem.key_index)
     most_pairs = 2**17 // max(_width(problem), shape.bins)
-    keys = min(padded(2 * keys // (len(problem.query_offsets) - 1)), 128)
-    queries = 1 if shape.queries == 1 else min(padded(int(2 * _mean_queries(problem))), 64, most_pairs // keys)
+    keys = min(padded(keys // (len(problem.query_offsets) - 1)), 128)
+    queries = 1 if shape.queries == 1 else min(padded(int(_mean_queries(problem))), 64, most_pairs // keys)
     return shape._replace(queries=queries, keys=keys) if queries >= shape.queries else shape
 
 

@@ -1,0 +1,30 @@
+# conda env create -f environment.yml && conda activate stratformer && pip install --no-deps --no-build-isolation .
+#
+# conda-forge picks a CUDA build of torch, with Triton, where it finds a driver. The kernels are built with the
+# system's C++ compiler; if there is none, add cxx-compiler to this list.
+name: stratformer
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pip
+  - setuptools>=77
+  - pytorch>=2.8
+  - pytorch_scatter
+  - numpy>=1.26
+  - scipy>=1.11
+  - lightning>=2.5
+  - torchmetrics>=1.4
+  - hydra-core>=1.3,<1.4
+  - wandb>=0.19
+  - laspy>=2.5
+  - lazrs-python
+  - filelock>=3.12
+  - pyyaml>=6
+  - tqdm>=4.66
+  - psutil>=5.9
+  # for the tests
+  - pytest>=8
+  - hypothesis>=6.100
+  - plyfile>=1.0
