@@ -124,6 +124,20 @@ def test_packed_inputs_get_one_gradient(backend):
     torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), qkv) for out in (packed, apart)))
 
 
+@pytest.mark.parametrize("implementation", ["scatter", "triton"])
+def test_torch_compile_does_not_look_inside(implementation, monkeypatch):
+    name, device = use_backend(implementation, monkeypatch)
+    offsets = torch.tensor([0, 5], device=device)
+    pattern = AttentionPattern.from_offsets(offsets, offsets)
+    q = torch.randn(5, 1, 16, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
+
+    def total():
+        return sparse_attention(q, q, q, pattern, backend=name).square().sum()
+
+    compiled = torch.compile(total, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(torch.autograd.grad(compiled(), q), torch.autograd.grad(total(), q))
+
+
 def test_coordinates_that_are_not_finite_fall_into_the_outer_bins(backend):
     query_xyz = torch.tensor([[torch.nan, torch.inf, -torch.inf], [1e30, -1e30, 0.25]], device=backend.device)
     table = torch.arange(12.0, device=backend.device).reshape(4, 1, 1, 3)

@@ -101,7 +101,6 @@ def golden_case(shared, case, device, monkeypatch):
     return golden, golden.model().to(device), golden.batch().to(device)
 
 
-# The interpreter has time for one case of each kind.
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES if GPU else ["s3dis"])
 def test_golden_logits(backend, shared, case, monkeypatch):
@@ -111,7 +110,8 @@ def test_golden_logits(backend, shared, case, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES if GPU else ["scannet"])
+@pytest.mark.skipif(GPU is None, reason="takes minutes in the interpreter")
+@pytest.mark.parametrize("case", CASES)
 def test_golden_loss_and_gradients(backend, shared, case, monkeypatch):
     golden, model, batch = golden_case(shared, case, backend.device, monkeypatch)
     loss = torch.nn.functional.cross_entropy(
