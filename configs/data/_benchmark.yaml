@@ -9,6 +9,7 @@ superpoint_field: null
 
 crop_shape: sphere
 crop_balance: 0.0
+crop_classes: null
 scenes_per_step: 8
 draw: uniform
 

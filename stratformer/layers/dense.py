@@ -15,7 +15,7 @@ from stratformer.layers._sets import equal_offsets, set_of_rows
 from stratformer.ops.attention import sparse_attention
 from stratformer.structures.pattern import AttentionPattern
 
-# From this many pairs per set on average, one call of torch's kernel for each set beats one call of ours for all of them.
+# From this many pairs in the average set, a call of torch's kernel for each set beats one call of ours for all.
 _LARGE_SET = 64 * 64
 
 

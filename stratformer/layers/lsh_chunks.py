@@ -4,6 +4,8 @@ Shapes: N tokens in B sets, H heads of D channels, R rounds. A *slot* is one tok
 (head, set) has one *list* of slots, sorted by round, bucket and position, and cut into chunks.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -76,17 +78,8 @@ def lsh_chunks(
 
 
 @lsh_chunks.register_fake
-def _(
-    q: Tensor,
-    rotations: Tensor,
-    offsets: Tensor,
-    mask: Tensor,
-    factors: list[int],
-    chunk_len: int,
-    before: int,
-    after: int,
-    causal: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _(q: Tensor, rotations: Tensor, offsets: Tensor, mask: Tensor, *settings: Any) -> tuple[Tensor, ...]:
+    _, chunk_len, before, after, _ = settings
     slots, window = q.shape[0] * q.shape[1] * rotations.shape[2], (before + 1 + after) * chunk_len
     groups = _group_bound(slots, q.shape[1] * (offsets.shape[0] - 1), chunk_len)
     index = offsets.new_empty

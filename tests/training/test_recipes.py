@@ -20,8 +20,6 @@ from tests.data.benchmarks.miniatures import S3DIS_LAYOUTS, SCANNET_LAYOUTS, Sca
 from tests.models.golden import Golden
 from tests.training.runs import Watch, load, metrics, with_callback
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*rooms instead of")
-
 LAYOUTS = {"s3dis": S3DIS_LAYOUTS, "scannet": SCANNET_LAYOUTS}
 TWO_LEVELS = ["model.backbone.channels=[16,16]", "model.backbone.depths=[1,1]", "model.backbone.heads=[1,1]"]
 
@@ -171,7 +169,9 @@ def test_dropped_colour_is_zero(kind, roots):
 def test_six_folds_pool_their_counts(roots, tmp_path):
     for area in range(1, 7):
         torch.manual_seed(area)
-        build_checkpoint(config_of("s3dis", f"data.dataset.test_area={area}", *TWO_LEVELS)).save(tmp_path / f"{area}.ckpt")
+        build_checkpoint(config_of("s3dis", f"data.dataset.test_area={area}", *TWO_LEVELS)).save(
+            tmp_path / f"{area}.ckpt"
+        )
     folds = [f"checkpoint={tmp_path / f'{area}.ckpt'}" for area in range(1, 7)]
     settings = [f"data.root={roots['s3dis', 'arrays']}", "split=test", "evaluation.protocol=single", "pool=true"]
     assert main(["evaluate", *folds, *settings, f"run_dir={tmp_path}"]) == 0

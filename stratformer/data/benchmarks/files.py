@@ -73,7 +73,7 @@ def make_cloud(source: Path, xyz: np.ndarray, colour: np.ndarray | None, **field
     for name, values in (("coordinates", xyz), ("colour", colour)):
         if values is not None and (values.shape != (*xyz.shape[:1], 3) or values.dtype.kind not in "iuf"):
             raise InputError(f"{source}: {name} must be [N, 3] numbers, not {values.dtype} {list(values.shape)}.")
-    columns = {}
+    columns: dict[str, np.ndarray] = {}
     if colour is not None:
         if not ((colour > -0.5) & (colour < 255.5)).all():
             raise InputError(f"{source}: colour runs from {colour.min():g} to {colour.max():g}, outside 0..255.")

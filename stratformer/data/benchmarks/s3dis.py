@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import logging
 import re
-import warnings
 from pathlib import Path
 
 from stratformer.data.benchmarks.files import check_split, existing_root, load_array, make_cloud, visible
@@ -13,6 +13,8 @@ from stratformer.data.classes import ClassMap
 from stratformer.data.scenes import Scene, SceneDataset
 from stratformer.errors import InputError
 from stratformer.structures.cloud import PointCloud
+
+log = logging.getLogger(__name__)
 
 ROOM_COUNTS = {1: 44, 2: 40, 3: 23, 4: 49, 5: 68, 6: 48}
 _DOWNLOADED_FOLDERS = ("Stanford3dDataset_v1.2_Aligned_Version", "Stanford3dDataset_v1.2", "stanford_indoor3d")
@@ -46,7 +48,7 @@ class S3DISDataset(SceneDataset):
             if len(found) != ROOM_COUNTS[area]
         ]
         if counts:  # The usual converter drops a damaged room, Area_5_hallway_6, without a word.
-            warnings.warn(f"{folder}: {', '.join(counts)}. Scores will not compare with published ones.", stacklevel=2)
+            log.warning("%s: %s. Scores will not compare with published ones.", folder, ", ".join(counts))
         return [room for found in rooms.values() for room in found]
 
     def _folder_of_areas(self) -> Path:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import logging
 import re
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +64,7 @@ def _read_object(path: Path) -> np.ndarray:
     text = path.read_bytes()
     repaired = text.translate(_REPAIR)
     if repaired != text and not _DAMAGED_RUN.search(text):
-        log.info("Repaired a damaged byte of %s in memory.", path)
+        _report_repair(path)
         text = repaired
     table = _parse(text)
     if table is None:
@@ -74,6 +75,11 @@ def _read_object(path: Path) -> np.ndarray:
             "Correct the line, or unpack the file again."
         )
     return table
+
+
+@cache  # once, although every validation reads the room again
+def _report_repair(path: Path) -> None:
+    log.info("Repaired a damaged byte of %s in memory.", path)
 
 
 def _parse(text: bytes) -> np.ndarray | None:

@@ -5,8 +5,6 @@ from stratformer.data.setup import open_dataset
 from stratformer.errors import InputError
 from tests.data.benchmarks.miniatures import S3DIS_DEFECTS, S3DIS_LAYOUTS, S3DIS_ROOMS, s3dis_room
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*rooms instead of")
-
 
 def scenes(root, split, **options):
     return open_dataset({"kind": "s3dis", **options}, root).scenes(split)
@@ -70,13 +68,12 @@ def test_six_folds_hold_out_each_room_once(raw):
     assert held_out == S3DIS_ROOMS
 
 
-def test_a_missing_room_warns_and_a_full_area_does_not(tmp_path, recwarn):
+def test_a_missing_room_warns_and_a_full_area_does_not(tmp_path, caplog):
     for number in range(68):
         np.save(tmp_path / f"Area_5_hallway_{number}.npy", np.zeros((1, 7)))
-    assert len(scenes(tmp_path, "test")) == 68 and not recwarn
+    assert len(scenes(tmp_path, "test")) == 68 and not caplog.text
     (tmp_path / "Area_5_hallway_6.npy").unlink()
-    with pytest.warns(UserWarning, match="Area 5 has 67 rooms instead of 68"):
-        scenes(tmp_path, "test")
+    assert len(scenes(tmp_path, "test")) == 67 and "Area 5 has 67 rooms instead of 68" in caplog.text
     with pytest.raises(InputError, match="no room of Area 1 or 2"):
         scenes(tmp_path, "train")
 
