@@ -14,7 +14,7 @@ from stratformer.errors import InputError
 from stratformer.io import records
 from stratformer.io.columns import HOW_TO_NAME, Columns, coordinate_names, given_names, guess_names
 from stratformer.io.reader import CloudReader, MemoryReader, truncated
-from stratformer.io.text_layout import COMMENT_MARKS, MISSING, Line, detect_layout, text_lines
+from stratformer.io.text_layout import COMMENT, MISSING, Line, detect_layout, text_lines
 from stratformer.structures.cloud import CHANNELS, PointCloud, field_key
 
 _SAMPLE_LINES = 1000
@@ -65,7 +65,7 @@ class TextReader(MemoryReader):
         layout, promised, held = self.layout, None, 0
         is_pts = self.path.suffix.lower() == ".pts"
         for number, line in text_lines(self.path):
-            if line.startswith(COMMENT_MARKS) and not line.upper().startswith("#N/A"):
+            if COMMENT.match(line):
                 continue
             if len(line) < 32 and (is_pts or number < layout.first_line) and (count := _COUNT_LINE.fullmatch(line)):
                 promised = (promised or 0) + int(count[1])

@@ -15,8 +15,11 @@ from stratformer.io.columns import coordinate_names, mentions_axis
 
 Line = tuple[int, str]
 
-COMMENT_MARKS = ("#", "//", "%", "```")
-MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "none", "-"})
+# A row may also start with a spreadsheet's error value, such as #DIV/0!, and is then no comment.
+COMMENT = re.compile(r"//|%|```|#(?!N/A|[A-Z/0]+[!?][\s,;|])")
+MISSING = frozenset(
+    {"", "na", "n/a", "#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "null", "none", "-"}
+)
 _SEPARATORS = ("\t", ";", "|", ",", " ")  # " " stands for any run of blanks
 _PLAIN = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|nan|inf|infinity)", re.IGNORECASE)
 _SPACED_GROUPS = "[ '\u2019\u00a0\u202f]"
@@ -102,7 +105,7 @@ def _encoding(path: Path) -> str:
 
 def detect_layout(sample: Sequence[Line]) -> Layout:
     """The layout of a file, from its first lines. Its `width` is 0 if they hold no point."""
-    content = [line for line in sample if not line[1].startswith(COMMENT_MARKS)]
+    content = [line for line in sample if not COMMENT.match(line[1])]
     layout = _detect_marks([text for _, text in content[:20] + content[20:][-100:]])
     rows = [line for line in content if layout.count_numbers(line[1]) >= 3]
     header = _find_header(sample, layout)
@@ -134,7 +137,7 @@ def _find_header(sample: Sequence[Line], layout: Layout) -> tuple[int, tuple[str
     """The last line before the points that names x, y and z. It may be a comment, or use another separator."""
     found = None
     for index, (number, text) in enumerate(sample):
-        if not text.startswith(COMMENT_MARKS) and _is_point(text, layout):
+        if not COMMENT.match(text) and _is_point(text, layout):
             break
         bare = re.sub(r"^(#|//|%)*\s*((columns|fields)\s*:\s*)?", "", text, flags=re.IGNORECASE)
         for separator in dict.fromkeys((layout.separator, *_SEPARATORS)):
@@ -155,7 +158,7 @@ def _is_point(text: str, layout: Layout) -> bool:
 def _heads_rows(names: Sequence[str], text: str, following: Sequence[Line], layout: Layout) -> bool:
     """A comment or title may mention x, y and z in passing; it counts only with a name for each column."""
     widths = (len(layout.filled_cells(row)) for _, row in following if layout.count_numbers(row) >= 3)
-    starts_like_header = not text.startswith(COMMENT_MARKS) and mentions_axis(names[:1])
+    starts_like_header = not COMMENT.match(text) and mentions_axis(names[:1])
     return starts_like_header or len(names) == next(widths, len(names)) or _has_empty_end(names, following, layout)
 
 
