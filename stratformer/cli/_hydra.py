@@ -39,6 +39,8 @@ def compose(config_name: str, overrides: Sequence[str]) -> DictConfig:
         elif key == "experiment" and (path := experiment_file(value)):
             _register_experiment(path)
             for_hydra.append(f"experiment={_OWN_EXPERIMENT}")
+        elif value == "null" and options(key):  # Hydra takes null for a group in files, but not on the command line
+            for_hydra.append(f"~{key}")
         elif key in ("hydra/launcher", "hydra/sweeper"):
             raise InputError(f"{key} is not supported: --multirun runs one job after another on this machine.")
         elif key in ("hydra.run.dir", "hydra.sweep.dir"):

@@ -11,7 +11,7 @@ from typing import Any, cast
 import yaml
 from omegaconf import OmegaConf
 
-from stratformer.cli._hydra import compose, expand_sweep, experiment_file, options, split_override
+from stratformer.cli._hydra import compose, expand_sweep, experiment_file, literal_path, options, split_override
 from stratformer.errors import InputError
 
 _DESCRIPTION = """\
@@ -81,7 +81,7 @@ def _experiment(overrides: list[str]) -> str | None:
 def _experiment_name(overrides: list[str]) -> str:
     value = _experiment(overrides)
     file = experiment_file(value) if value else None
-    return file.stem if file else value or "run"
+    return file.stem if file else literal_path(value or "") or "run"
 
 
 def _find_own_modules(overrides: list[str]) -> None:

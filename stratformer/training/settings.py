@@ -18,9 +18,10 @@ Config = Mapping[str, Any]
 T = TypeVar("T")
 
 _SECTIONS = (
-    *("data", "model", "loss", "instance_loss", "instances", "optimizer", "schedule", "validation", "tiling"),
-    *("evaluation", "module", "loader", "trainer", "logger", "callbacks"),
+    *("data", "model", "loss", "optimizer", "schedule", "validation"),
+    *("tiling", "evaluation", "module", "loader", "trainer"),
 )
+_OPTIONAL_SECTIONS = ("instance_loss", "instances", "logger", "callbacks")
 
 
 @dataclass
@@ -143,10 +144,14 @@ class Settings:
 
     @classmethod
     def from_config(cls, config: Config) -> "Settings":
-        reject_unknown(config, [*_names(RunSettings), *_SECTIONS], "")
+        reject_unknown(config, [*_names(RunSettings), *_SECTIONS, *_OPTIONAL_SECTIONS], "")
+        for name in (*_SECTIONS, *(name for name in _OPTIONAL_SECTIONS if config.get(name))):
+            require(isinstance(config.get(name), Mapping), name, config.get(name), "a group of settings")
         # Paths stay away from OmegaConf, which would look for interpolations in them.
-        paths = {name: None if config[name] is None else str(config[name]) for name in ("run_dir", "init_from")}
-        run = typed(RunSettings, {name: None if name in paths else config[name] for name in _names(RunSettings)}, "")
+        paths = {name: None if config.get(name) is None else str(config[name]) for name in ("run_dir", "init_from")}
+        run = typed(
+            RunSettings, {name: None if name in paths else config.get(name) for name in _names(RunSettings)}, ""
+        )
         run.run_dir, run.init_from = paths.values()
         loader = {key: value for key, value in config["loader"].items() if key != "_target_"}
         wandb = (config.get("logger") or {}).get("wandb")

@@ -58,7 +58,7 @@ def build_trainer(config: Config) -> Trainer:
         if trainer.world_size > 1 and arguments.get("strategy", "auto") in ("auto", "ddp"):
             # A rank without instances may leave a head unused. The search also keeps DDP's buckets fixed, and with
             # them the order of its sums, which resuming bit for bit needs.
-            strategy = DDPStrategy(find_unused_parameters=True, broadcast_buffers=False)
+            strategy = DDPStrategy(find_unused_parameters=True)
             trainer = Trainer(**{**arguments, "strategy": strategy}, **_FIXED, plugins=plugins)
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise InputError(f"The trainer settings cannot be used: {error}") from error
@@ -68,7 +68,9 @@ def build_trainer(config: Config) -> Trainer:
 
 def build_callbacks(config: Config) -> list[Callback]:
     return [
-        build_plugin(section, f"callbacks.{name}") for name, section in (config["callbacks"] or {}).items() if section
+        build_plugin(section, f"callbacks.{name}")
+        for name, section in (config.get("callbacks") or {}).items()
+        if section
     ]
 
 

@@ -33,6 +33,11 @@ def test_numbers_stay_text_and_hydras_quotes_and_null_work(typed, meant):
     assert compose("train", [f"run_dir={typed}"]).run_dir == meant
 
 
+def test_null_switches_a_group_off():
+    config = compose("train", ["experiment=null", "logger=null"])
+    assert "logger" not in config and config.data.dataset.kind == "folder"
+
+
 def test_an_experiment_file_picks_groups_and_yields_to_the_command_line(tmp_path, capsys):
     file = tmp_path / "mine.yml"
     file.write_text("defaults:\n  - override /model: panoptic\nseed: 5\noptimizer: {lr: 1e-3}\n", encoding="utf-8-sig")

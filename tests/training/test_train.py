@@ -164,6 +164,7 @@ def test_mixed_precision_follows_full_precision(tmp_path):
         (["seed=1,2"], "--multirun"),
         (["seed=(1"], "Cannot read 'seed=(1'"),
         (["seed=${nothing}"], "nothing"),
+        (["optimizer=sgd"], "optimizer"),
         (["stray"], "KEY=VALUE"),
         (["trainer.max_steps=many"], "trainer.max_steps=many"),
         (["trainer.max_steps=0"], "trainer.max_steps must be above 0"),
