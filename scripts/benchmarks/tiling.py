@@ -1,6 +1,6 @@
 """How much a checkpoint's results depend on the tiles.
 
-python scripts/benchmarks/tiling.py CHECKPOINT DATA_ROOT [--split val] [--tile-points N]
+python scripts/benchmarks/tiling.py CHECKPOINT DATA_ROOT [--split val] [--tile-points N] [--overlap X]
 
 A semantic model is run twice, the second time with the tile grid moved by half a tile, and the changed labels are
 counted. A panoptic model is run on whole scenes, and on scenes forced into at least four tiles.
@@ -77,9 +77,10 @@ def main() -> None:
     parser.add_argument("root")
     parser.add_argument("--split", default="val")
     parser.add_argument("--tile-points", type=int, help="for a semantic model; default: the checkpoint's")
+    parser.add_argument("--overlap", type=float, help="default: the checkpoint's")
     options = parser.parse_args()
     checkpoint = Checkpoint.load(options.checkpoint)
-    checkpoint.tiling = replace(checkpoint.tiling, max_points=options.tile_points or checkpoint.tiling.max_points)
+    checkpoint.tiling = checkpoint.tiling.with_changes(max_points=options.tile_points, overlap=options.overlap)
     scenes = open_dataset(checkpoint.dataset, options.root).scenes(options.split)
     (force_tiles if checkpoint.is_panoptic else move_grid)(checkpoint, scenes)
 

@@ -91,7 +91,7 @@ class SpooledScene:
     def _load(self, spool: Spool) -> Points:
         table = np.concatenate(list(spool.pieces()))
         spool.close()
-        names = table.dtype.names
+        names = table.dtype.names or ()
         return Points(
             self._from_minimum(table["xyz"]),
             {name: table[name].copy() for name in names if name not in _OWN_COLUMNS},

@@ -81,7 +81,8 @@ class InstanceMerger:
         points_by_class = coo_array((sizes[real], (group, classes[real]))).toarray()
         ranking = np.argsort(-group_scores, kind="stable")
         of_claim[real] = np.argsort(ranking)[group]
-        return MergedInstances(of_claim, points_by_class.argmax(axis=1)[ranking], np.float32(group_scores[ranking]))
+        group_classes = points_by_class.argmax(axis=1)
+        return MergedInstances(of_claim, group_classes[ranking], group_scores[ranking].astype(np.float32))
 
     def _count(self) -> tuple[np.ndarray, Counter[tuple[int, int]]]:
         """The points that each claim owns, and the points per (owner's claim, another tile's claim)."""

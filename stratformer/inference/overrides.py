@@ -17,7 +17,9 @@ from stratformer.models.panoptic import PanopticSegmenter
 def with_overrides(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
     """Apply the settings of configs/evaluate.yaml. The model is shared with the result, and may be changed."""
     data = config["data"]
-    truth_fields = {key: data[key] or None for key in ("label_field", "instance_field") if data[key] is not None}
+    truth_fields = _given({key: data[key] for key in ("label_field", "instance_field")})
+    if truth_fields.get("instance_field") is False:
+        truth_fields["instance_field"] = None
     dataset = dict(data["dataset"])
     if dataset.get("kind", checkpoint.dataset.get("kind")) == checkpoint.dataset.get("kind"):
         dataset = {**checkpoint.dataset, **dataset}

@@ -82,8 +82,7 @@ class Predictor:
         if not 0 < scale < math.inf:
             raise InputError(f"The scale must be a positive number, not {scale}.")
         self._checkpoint = Checkpoint.load(Path(checkpoint), allow_import)
-        tiling: dict[str, Any] = {"max_points": tile_points, "overlap": overlap}
-        self._checkpoint.tiling = replace(self._checkpoint.tiling, **{k: v for k, v in tiling.items() if v is not None})
+        self._checkpoint.tiling = self._checkpoint.tiling.with_changes(tile_points, overlap)
         self._checkpoint.model.to(choose_device(device))
         self._engine = Engine(self._checkpoint, protocol, workers, check_input=True)
         self._scale, self._progress = scale, progress

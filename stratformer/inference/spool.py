@@ -22,7 +22,7 @@ class Spool:
     """
 
     def __init__(self, folder: Path | None) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY, dir=folder)  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY, dir=None if folder is None else str(folder))  # noqa: SIM115
         self._pieces: dict[int, list[tuple[int, int, np.dtype]]] = defaultdict(list)
         self.num_records = 0
 

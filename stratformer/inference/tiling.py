@@ -43,6 +43,11 @@ class Tiling:
         if not isinstance(self.shift, (int, float)) or not 0 <= self.shift < math.inf:
             raise InputError(f"The tile shift must be a number of voxels of at least 0, not {self.shift!r}.")
 
+    def with_changes(self, max_points: int | None = None, overlap: float | None = None) -> Tiling:
+        """A copy in which the given settings are replaced."""
+        max_points = self.max_points if max_points is None else max_points
+        return Tiling(max_points, self.overlap if overlap is None else overlap, self.shift)
+
     @property
     def full_width(self) -> float:
         """The side of a flat, fully occupied tile that fills the budget."""
@@ -99,7 +104,7 @@ class Tile:
 
     Attributes:
         voxels: int64 [n], ascending.
-        weights: float32 [n], above 0. They fall linearly across the overlap, so neighbours blend without a seam.
+        weights: float32 [n], above 0. They fall linearly across the margin, so neighbours blend without a seam.
         owned: bool [n], true outside the margin. Exactly one tile owns each voxel.
     """
 
@@ -143,4 +148,5 @@ def _axis_to_cut(core: np.ndarray, box: Box) -> int:
 
 def _blending_weights(centres: np.ndarray, box: Box, margin: float) -> np.ndarray:
     depth = np.minimum(centres - box.low[:, None], box.high[:, None] - centres) + margin
-    return np.minimum((depth + 0.5) / (2 * margin + 1), 1).prod(axis=0).astype(np.float32)
+    # Fading only in the margin averages neighbours more evenly than one ramp across the overlap: steadier labels.
+    return np.minimum((depth + 0.5) / (margin + 1), 1).prod(axis=0).astype(np.float32)

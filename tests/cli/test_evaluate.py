@@ -82,7 +82,7 @@ def test_two_processes_give_the_metrics_of_one(folder, tmp_path):
         ("evaluation.protocol=best", "single, tta, voting"),
         ("tiling.max_point=5", "tiling.max_points"),
         ("data.label_field=label", "no label field 'label'"),
-        ("data.classes=[a,b]", "ground, vegetation, building"),
+        ("data.classes=[{name:a,codes:2}]", "ground, vegetation, building"),
         ("num_queries=5", "semantic"),
         ("pool=true", "several checkpoints"),
         ("trainer.devices=0", "devices"),

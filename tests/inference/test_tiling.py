@@ -44,7 +44,8 @@ def test_a_tile_hands_over_to_its_neighbour_gradually():
     weights[0, left.voxels], weights[1, right.voxels] = left.weights, right.weights
     share = (weights[0] / weights.sum(axis=0))[centres[:, 1] == 20.5]
     assert (share[0], share[-1]) == (1, 0)
-    assert np.diff(share).min() > -0.1 and np.diff(share).max() <= 0
+    margin = 0.2 * (20 + 40) / 2
+    assert np.diff(share).min() > -1 / margin and np.diff(share).max() <= 0
 
 
 def test_a_shift_moves_the_cuts_and_keeps_the_width():
