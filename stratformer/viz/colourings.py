@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stratformer.structures.cloud import PointCloud, field_key
+from stratformer.structures.conventions import ASPRS_NAMES
 from stratformer.viz.page import distinct_colour
 
 if TYPE_CHECKING:
@@ -18,11 +19,6 @@ Entry = tuple[str, str]  # a legend's text and colour
 _GREY = "#596273"
 _MAX_CLASSES = 1000
 _OBJECT_COLOURS = 250
-_ASPRS = {
-    **{0: "never classified", 1: "unclassified", 2: "ground", 3: "low vegetation", 4: "medium vegetation"},
-    **{5: "high vegetation", 6: "building", 7: "low noise", 9: "water", 10: "rail", 11: "road", 13: "guard wire"},
-    **{14: "conductor", 15: "tower", 16: "insulator", 17: "bridge deck", 18: "high noise"},
-}
 _ASPRS_COLOURS = {
     0: "#7d8594",
     1: "#b488e0",
@@ -114,7 +110,7 @@ def _describe_codes(codes: np.ndarray, classes: ClassMap | None, is_asprs: bool)
             for code in classes.codes[index]
         }
         return [known.get(code, ("unlabelled" if code < 0 else "ignored", _GREY)) for code in codes.tolist()]
-    names = _ASPRS if is_asprs else {}
+    names = ASPRS_NAMES if is_asprs else {}
     return [
         (f"{code:.10g} {names.get(code, '')}".strip(), colour(int(code), int(code)))
         if code >= 0

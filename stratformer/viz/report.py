@@ -133,7 +133,8 @@ def _row(name: str, cells: Iterable[str]) -> str:
 
 
 def _bar(value: float | None, colour: str) -> str:
-    return f'<span class="bar"><i style="width:{100 * (value or 0):.1f}%;background:{colour}"></i></span><b>{_percent(value)}</b>'
+    style = f"width:{100 * (value or 0):.1f}%;background:{colour}"
+    return f'<span class="bar"><i style="{style}"></i></span><b>{_percent(value)}</b>'
 
 
 def _percent(value: float | None) -> str:

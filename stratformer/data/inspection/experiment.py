@@ -1,0 +1,173 @@
+"""Settings for a folder: a shipped recipe for its kind of scan, with the folder's own lengths, classes and features."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+import yaml
+
+from stratformer.data.classes import ClassMap
+from stratformer.data.inspection.findings import Findings
+from stratformer.data.inspection.labels import class_counts
+from stratformer.data.inspection.summary import FileSummary
+
+_MAX_CLASS_WEIGHT = 3.0
+_GEOREFERENCED = 50_000  # coordinates beyond this, and far beyond the scan's own size, come from a map projection
+_LENGTHS = {"terrain": ("wavelength",), "elastic": ("size", "magnitude"), "jitter": ("sigma", "clip")}
+_KINDS = {"lidar": "an outdoor survey", "tabletop": "single views of a depth camera", "general": "rooms or objects"}
+# Lengths are in voxels here, and are scaled like those of the shipped recipes.
+_GENERAL_RECIPE = """
+data: {voxel_size: 1, features: [normals, "height:40"], crop_points: 8000, crop_balance: 0.3}
+tiling: {max_points: 16000}
+"""
+
+
+@dataclass
+class Experiment:
+    """`settings` is the content of an experiment file; `reasons` explains some of them, by dotted key."""
+
+    settings: dict[str, Any]
+    reasons: dict[str, str]
+
+
+def design_experiment(
+    findings: Findings, voxel_size: float | None = None, up_axis: str | None = None, columns: str | None = None
+) -> Experiment:
+    """Only the training files decide settings; the other splits only have to have the features too."""
+    classes, train = findings.classes, findings.splits["train"]
+    assert classes is not None
+    kind, found_axis = _kind_and_up_axis(train)
+    spacing = float(np.median([file.shape.spacing for file in train]))
+    size = voxel_size or _rounded(_voxel_size(kind, train, spacing))
+    recipe = _recipe(kind, size, bool(classes.things))
+    voxels = sum(file.points * file.shape.voxels_per_point(size) for file in train)
+    own = {
+        "root": str(findings.root.resolve()),
+        "dataset": {"splits": _listed_splits(findings), "columns": columns},
+        "label_field": findings.label_field,
+        "instance_field": findings.instance_field,
+        "classes": _class_entries(classes),
+        "ignore": list(classes.ignore),
+        "up_axis": up_axis or found_axis,
+        "voxel_size": size,
+        "features": _features(recipe["data"]["features"], findings.used),
+    }
+    data = own | {key: value for key, value in recipe["data"].items() if key not in own}
+    _fit_to_classes(data, classes)
+    settings = {
+        "defaults": [{"override /data": "folder"}, {"override /model": "panoptic" if classes.things else "semantic"}],
+        "data": data,
+        **{key: value for key, value in recipe.items() if key not in ("defaults", "data")},
+    }
+    settings.setdefault("loss", {})["class_weights"] = _weights(class_counts(classes, findings.labels(train)))
+    settings.setdefault("trainer", {})["max_steps"] = _steps(voxels)
+    reasons = {
+        "data": f"The scans look like {_KINDS[kind]}.",
+        "data.up_axis": "given" if up_axis else "toward the camera" if kind == "tabletop" else "from the coordinates",
+        "data.voxel_size": f"points lie {spacing:.3g} apart; all lengths are in the files' units",
+        "data.features": "only what every file has",
+        "loss.class_weights": f"root of the rarity beside the commonest class, at most {_MAX_CLASS_WEIGHT:g}",
+        "trainer.max_steps": f"for about {_rounded(voxels):,.0f} training voxels",
+    }
+    return Experiment(settings, reasons)
+
+
+def _kind_and_up_axis(train: list[FileSummary]) -> tuple[str, str]:
+    def kind_and_axis(file: FileSummary) -> tuple[str, str]:
+        far = abs(file.low[:2]).max() > max(_GEOREFERENCED, 10 * (file.high - file.low).max())
+        if far or file.varies("number_of_returns"):
+            return "lidar", "z"
+        return "tabletop" if file.shape.from_camera else "general", file.shape.up_axis
+
+    return Counter(map(kind_and_axis, train)).most_common(1)[0][0]
+
+
+def _voxel_size(kind: str, train: list[FileSummary], spacing: float) -> float:
+    """A few spacings; more where scans are so dense that a crop would otherwise show too little of them."""
+    if kind == "lidar":
+        return float(np.clip(np.median([file.shape.height for file in train]) / 60, 2.5 * spacing, 10 * spacing))
+    return spacing * float(np.clip(math.sqrt(np.median([file.points for file in train]) / 20_000), 1.8, 6))
+
+
+def _recipe(kind: str, voxel_size: float, panoptic: bool) -> dict[str, Any]:
+    shipped = files("stratformer.configs") / "experiment" / f"{kind}.yaml"
+    recipe: dict[str, Any] = yaml.safe_load(_GENERAL_RECIPE if kind == "general" else shipped.read_text("utf-8"))
+    data = recipe["data"]
+    factor = voxel_size / data["voxel_size"]
+    for index, feature in enumerate(data["features"]):
+        name, _, radius = feature.partition(":")
+        if name in ("height", "relief"):
+            data["features"][index] = f"{name}:{_rounded(float(radius) * factor):g}"
+    for name, keys in _LENGTHS.items():
+        arguments = data.get("augment", {}).get(name) or {}
+        arguments.update({key: _scaled(arguments[key], factor) for key in keys if key in arguments})
+    # These suit the recipe's own data set: its split, its number of scenes, its objects.
+    for key in ("validation", "checkpoint_every_steps", *(() if panoptic else ("instances", "instance_loss"))):
+        recipe.pop(key, None)
+    if not panoptic:
+        recipe.get("model", {}).pop("decoder", None)
+        data.get("augment", {}).pop("paste", None)
+    return recipe
+
+
+def _scaled(value: Any, factor: float) -> Any:
+    return [_scaled(item, factor) for item in value] if isinstance(value, list) else _rounded(value * factor)
+
+
+def _features(recipe_features: list[str], used: list[FileSummary]) -> list[str]:
+    """The recipe's geometric features, and of the stored ones those that every file has."""
+    geometric = [name for name in recipe_features if name not in ("returns", "colour", "signed_colour", "intensity")]
+    stored = ["signed_colour"] if all(file.varies("colour") for file in used) else []
+    has_returns = all({"returnnumber", "numberofreturns"} <= file.ranges.keys() for file in used)
+    if has_returns and any(file.varies("number_of_returns") for file in used):
+        stored.append("returns")
+    if not stored and all(file.varies("intensity") for file in used):  # a last resort: it differs between sensors
+        stored.append("intensity")
+    return stored + geometric
+
+
+def _fit_to_classes(data: dict[str, Any], classes: ClassMap) -> None:
+    if "crop_classes" in data:
+        data["crop_classes"] = [classes.names[index] for index in classes.things] or None
+    if "signed_colour" in data["features"]:
+        data.setdefault("augment", {}).setdefault("colour_jitter", {})
+    else:
+        data["augment"] = {name: value for name, value in data.get("augment", {}).items() if "colour" not in name}
+
+
+def _listed_splits(findings: Findings) -> dict[str, list[str]] | None:
+    """None if the folders train/, val/ and test/ hold exactly the files to use."""
+    listed = {split: [file.name for file in members] for split, members in findings.splits.items()}
+    in_place = all(name.startswith(f"{split}/") for split, names in listed.items() for name in names)
+    present = [*(file.name for file in findings.files), *findings.unreadable, *findings.passed_over]
+    if in_place and sum(name.startswith(("train/", "val/", "test/")) for name in present) == len(findings.used):
+        return None
+    return listed | {"test": listed.get("test", [])}
+
+
+def _class_entries(classes: ClassMap) -> list[dict[str, Any]]:
+    entries = classes.to_dict()["classes"]
+    for entry in entries:
+        if len(entry["codes"]) == 1:
+            del entry["output"]
+        if not entry["thing"]:
+            del entry["thing"]
+    return entries
+
+
+def _weights(counts: list[int]) -> list[float]:
+    return [round(min(math.sqrt(max(counts) / max(count, 1)), _MAX_CLASS_WEIGHT), 2) for count in counts]
+
+
+def _steps(voxels: float) -> int:
+    """Grows with the root of the data: more scans need more steps, but fewer passes over each."""
+    return int(np.clip(round(9 * math.sqrt(voxels), -2), 500, 300_000))
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")

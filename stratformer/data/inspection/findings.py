@@ -1,0 +1,210 @@
+"""What the files of a folder add up to: label field, splits, classes and problems."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from stratformer.data.classes import ClassMap
+from stratformer.data.folder import files_below
+from stratformer.data.inspection.labels import class_counts, complete_classes, total_counts
+from stratformer.data.inspection.splits import choose_validation, split_of
+from stratformer.data.inspection.summary import MAX_CODES, FileSummary, Labels, summarise
+from stratformer.errors import InputError
+from stratformer.io import READABLE_SUFFIXES
+from stratformer.structures.cloud import field_key
+from stratformer.structures.conventions import INSTANCE_FIELDS, LABEL_FIELDS
+
+_ALSO_FOR_NOTES = {".txt", ".csv", ".tsv"}
+_RARE_POINTS = 1000
+_SPACING_FACTOR = 2.5
+
+
+@dataclass
+class Findings:
+    """All that is known about a folder.
+
+    Attributes:
+        files: those that could be read. The others are `unreadable`, or `passed_over` if they seem to be notes.
+        splits: the files that training can use.
+        problems: sentences for the user.
+        obstacle: why no experiment can be written, if so. `classes` is then None.
+    """
+
+    root: Path
+    files: list[FileSummary] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+    label_field: str = ""
+    instance_field: str | None = None
+    splits: dict[str, list[FileSummary]] = field(default_factory=dict)
+    classes: ClassMap | None = None
+    problems: list[str] = field(default_factory=list)
+    obstacle: str | None = None
+
+    def labels(self, files: Iterable[FileSummary]) -> list[Labels]:
+        return [labels for file in files if (labels := file.labels.get(self.label_field)) is not None]
+
+    @property
+    def used(self) -> list[FileSummary]:
+        return [file for files in self.splits.values() for file in files]
+
+    @property
+    def is_asprs(self) -> bool:
+        return field_key(self.label_field) == "classification"
+
+    def note(self, problem: str, files: Iterable[FileSummary]) -> None:
+        """Records a problem if any file has it."""
+        names = [file.name for file in files]
+        if names:
+            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+            self.problems.append(f"{problem}: {', '.join(names[:5])}{more}.")
+
+
+def inspect_folder(
+    root: Path,
+    classes: ClassMap | None = None,
+    label_field: str | None = None,
+    instance_field: str | None = None,
+    columns: str | None = None,
+    progress: Callable[[list[Path]], Iterable[Path]] = iter,
+) -> Findings:
+    """Reads every point cloud below `root` once, and changes nothing there."""
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder. Give the folder that holds the scans.")
+    paths, _ = files_below(root)
+    if not paths:
+        raise InputError(f"{root} holds no point clouds ({', '.join(READABLE_SUFFIXES)}).")
+    findings = Findings(root)
+    label_fields = [label_field] if label_field else LABEL_FIELDS
+    instance_fields = [instance_field] if instance_field else INSTANCE_FIELDS
+    errors = {}
+    for path in progress(paths):
+        try:
+            findings.files.append(summarise(root, path, label_fields, instance_fields, columns))
+        except (InputError, OSError) as error:
+            errors[path] = str(error)
+    _note_errors(findings, errors)
+    try:
+        _check_coordinates(findings)
+        findings.label_field = _choose_label_field(findings, label_fields)
+        _split(findings, _usable_files(findings))
+        _choose_classes(findings, classes, instance_field)
+        _check_splits(findings)
+    except InputError as error:
+        findings.obstacle = str(error)
+    return findings
+
+
+def _note_errors(findings: Findings, errors: dict[Path, str]) -> None:
+    """A table or a text beside scans of another format is no damaged scan."""
+    in_use = {Path(file.name).suffix.lower() for file in findings.files}
+    for path, message in errors.items():
+        name = path.relative_to(findings.root).as_posix()
+        if in_use and path.suffix.lower() in _ALSO_FOR_NOTES - in_use:
+            findings.passed_over.append(name)
+        else:
+            findings.unreadable.append(name)
+            findings.problems.append(f"Left out. {message}")
+
+
+def _check_coordinates(findings: Findings) -> None:
+    files = [file for file in findings.files if file.shape.spacing]
+    findings.note("Left out, with no extent or no points", (file for file in findings.files if not file.shape.spacing))
+    findings.note("Rows with non-finite coordinates, which training skips", (f for f in files if f.points < f.rows))
+    if not files:
+        raise InputError("No file could be read and holds points.")
+    usual = np.median([file.shape.spacing for file in files])
+    findings.note(
+        f"Spacing more than {_SPACING_FACTOR} times off the usual {usual:.3g}, as with another sensor or unit",
+        (file for file in files if not 1 / _SPACING_FACTOR < file.shape.spacing / usual < _SPACING_FACTOR),
+    )
+    for file in files:
+        across, height = max((file.high - file.low)[:2]), (file.high - file.low)[2]
+        if across < 1 and height > 50 * across and abs(file.high[:2]).max() <= 360:
+            raise InputError(f"x and y of {file.name} look like degrees. Reproject the files to metres or feet.")
+
+
+def _choose_label_field(findings: Findings, candidates: Sequence[str]) -> str:
+    def codes(name: str) -> set[int]:
+        return set(total_counts([labels for file in findings.files if (labels := file.labels.get(name))]))
+
+    if name := next((name for name in candidates if len(codes(name)) > 1), None):
+        return name
+    fields = dict.fromkeys(name for file in findings.files for name in file.spellings.values())
+    wanted = (
+        f"The field {candidates[0]!r} does not hold" if len(candidates) == 1 else "No field with a usual name holds"
+    )
+    raise InputError(
+        f"{wanted} class codes: whole numbers, with 2 to {MAX_CODES} different values. Name the label field with "
+        f"--label-field. The files' fields are: {', '.join(fields) or 'none'}."
+    )
+
+
+def _usable_files(findings: Findings) -> list[FileSummary]:
+    files = [file for file in findings.files if file.shape.spacing]
+    never_classified = {0} if findings.is_asprs else set()
+    labelled = {file.name for file in files if set(total_counts(findings.labels([file]))) - never_classified}
+    findings.note(
+        f"Left out, without class codes in {findings.label_field!r}", (f for f in files if f.name not in labelled)
+    )
+    by_scene: dict[Path, FileSummary] = {}
+    files = [file for file in files if file.name in labelled]
+    twins = [file for file in files if by_scene.setdefault(Path(file.name).with_suffix(""), file) is not file]
+    findings.note("Left out, as another file has the same name in another format", twins)
+    return list(by_scene.values())
+
+
+def _split(findings: Findings, files: list[FileSummary]) -> None:
+    train, val, test, loose = ([f for f in files if split_of(f.name) == key] for key in ("train", "val", "test", None))
+    if train:
+        findings.note("Left out, being in none of the folders train, val and test", loose)
+    train = train or loose
+    if not train:
+        raise InputError("No labelled file is left for training. Put some into a folder called train.")
+    if not val and len(train) == 1:
+        val = train
+        findings.problems.append("One file cannot be split: validation reuses it, and its scores will be too good.")
+    elif not val:
+        chosen = choose_validation({file.name: total_counts(findings.labels([file])) for file in train})
+        train, val = [file for file in train if file.name not in chosen], [f for f in train if f.name in chosen]
+    findings.splits = {"train": train, "val": val} | ({"test": test} if test else {})
+
+
+def _choose_classes(findings: Findings, given: ClassMap | None, asked_instances: str | None) -> None:
+    lacking = [file for file in findings.used if file.instance_field is None]
+    if lacking and (asked_instances or (given and given.things)):
+        raise InputError(f"{lacking[0].name} has no instance field {asked_instances or ''}. Check --instance-field.")
+    train = findings.labels(findings.splits["train"])
+    names = {field_key(file.instance_field or "") for file in findings.used}
+    if len(names) > 1:
+        findings.problems.append("Instances are not used, since the files do not all have the same instance field.")
+        train = [Labels(labels.counts) for labels in train]
+    classes = complete_classes(given, train, findings.labels(findings.used), findings.is_asprs)
+    if not any(class_counts(classes, train)):
+        raise InputError(f"No class has points: the training files hold the codes {sorted(total_counts(train))}.")
+    findings.classes = classes
+    findings.instance_field = findings.used[0].instance_field if classes.things else None
+
+
+def _check_splits(findings: Findings) -> None:
+    assert findings.classes is not None
+    train, val = (class_counts(findings.classes, findings.labels(findings.splits[key])) for key in ("train", "val"))
+    for name, in_train, in_val in zip(findings.classes.names, train, val, strict=True):
+        if in_train < min(_RARE_POINTS, sum(train) / 100):
+            findings.problems.append(f"Class {name!r} has only {in_train:,} training points. Merge or leave it out.")
+        elif not in_val:
+            findings.problems.append(f"Class {name!r} has no validation points, so no score will show how it does.")
+
+    def identity(file: FileSummary) -> tuple[float, ...]:
+        return file.points, *file.low, *file.high
+
+    seen = {identity(file): file for file in findings.splits["train"]}
+    held_out = [file for key, files in findings.splits.items() if key != "train" for file in files]
+    findings.note(
+        "Probably copies of training files, which would flatter the scores",
+        (file for file in held_out if seen.get(identity(file), file) is not file),
+    )
