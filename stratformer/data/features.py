@@ -6,16 +6,15 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from stratformer.data.heights import Surface
+from stratformer.data.local_shape import fit_planes
 from stratformer.data.points import Points
 from stratformer.errors import InputError
-from stratformer.ops.neighbours import knn
 from stratformer.structures.cloud import PointCloud
 
 _CHANNELS = {"constant": 1, "xyz": 3, "colour": 3, "signed_colour": 3, "normals": 3, "intensity": 1, "returns": 3}
-_CHOICES = ", ".join([*_CHANNELS, "height:RADIUS", "relief:RADIUS", "field:NAME"])
+_CHOICES = ", ".join([*_CHANNELS, "height:RADIUS", "relief:RADIUS", "shape:NEIGHBOURS", "field:NAME"])
 _NORMAL_NEIGHBOURS = 12
 
 
@@ -28,18 +27,24 @@ class Feature:
         kind: The part before the colon.
         attribute: The key under which ``Points`` carries its values, or None if it follows from the voxels alone.
         surface: The ground estimate of a height feature.
+        neighbours: The number of voxels that a shape feature describes.
     """
 
     name: str
     kind: str
     attribute: str | None = None
     surface: Surface | None = None
+    neighbours: int = 0
 
     @classmethod
     def parse(cls, name: str) -> Feature:
         kind, _, argument = str(name).partition(":")
         if kind in ("height", "relief") and argument:
             return cls(name, kind, name, Surface(_radius(name, argument), follows_slope=kind == "relief"))
+        if kind == "shape" and argument:
+            if not argument.isdecimal() or int(argument) < 4:
+                raise InputError(f"The feature {name!r} needs a number of neighbours of at least 4, as in 'shape:12'.")
+            return cls(name, kind, neighbours=int(argument))
         if kind == "field" and argument:
             return cls(name, kind, name)
         if kind not in _CHANNELS or argument:
@@ -49,7 +54,7 @@ class Feature:
 
     @property
     def channels(self) -> int:
-        return _CHANNELS.get(self.kind, 1)
+        return 4 if self.kind == "shape" else _CHANNELS.get(self.kind, 1)
 
     def read(self, cloud: PointCloud, source: str) -> np.ndarray:
         """Returns float32 [N, channels] for a feature that is stored in the file."""
@@ -68,7 +73,9 @@ class Feature:
         """Returns the network's input [n, channels] for voxels whose shifted float32 coordinates are ``xyz``."""
         if self.attribute is None:
             if self.kind == "normals":
-                return _normals(xyz)
+                return fit_planes(xyz, _NORMAL_NEIGHBOURS).normals
+            if self.kind == "shape":
+                return _shape(xyz, self.neighbours, voxel_size)
             return xyz if self.kind == "xyz" else np.ones((len(xyz), 1), dtype=np.float32)
         values = voxels.attributes[self.attribute]
         if self.surface is not None:
@@ -122,11 +129,9 @@ def _standardised(values: np.ndarray) -> np.ndarray:
     return ((values - middle) * (2 / spread)).clip(-4, 4)
 
 
-def _normals(xyz: np.ndarray) -> np.ndarray:
-    """Unit normals of planes fitted to each point's neighbours, pointing upward."""
-    points, offsets = torch.from_numpy(xyz), torch.tensor([0, len(xyz)])
-    neighbours, _ = knn(points, offsets, points, offsets, min(_NORMAL_NEIGHBOURS, len(xyz)))
-    patches = points[neighbours].numpy()
-    patches -= patches.mean(axis=1, keepdims=True)
-    normals = np.linalg.eigh(patches.transpose(0, 2, 1) @ patches)[1][:, :, 0]
-    return np.where(normals[:, 2:] < 0, -normals, normals)
+def _shape(xyz: np.ndarray, neighbours: int, voxel_size: float) -> np.ndarray:
+    """Roughness, flatness, steepness and the point's own offset, on scales that resolve a small part of a voxel."""
+    planes = fit_planes(xyz, neighbours)
+    flatness = 1 - 4 * planes.thickness / np.maximum(planes.spread, 1e-3 * voxel_size)
+    roughness, offset = np.arcsinh(np.stack([planes.thickness, planes.offsets]) * (16 / voxel_size))
+    return np.stack([roughness - 1.5, flatness * 1.5, planes.normals[:, 2] * 3 - 2, offset / 2], axis=1)

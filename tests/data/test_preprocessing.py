@@ -30,7 +30,7 @@ def plane(slope=0.0, side=30):
 @settings(max_examples=10, deadline=None)
 @given(st.tuples(*[st.floats(-7e6, 7e6)] * 3))
 def test_input_does_not_depend_on_the_origin(origin):
-    preprocessing = Preprocessing(0.25, ("colour", "xyz", "height:2", "relief:3"))
+    preprocessing = Preprocessing(0.25, ("colour", "xyz", "height:2", "relief:3", "shape:8"))
     expected, expected_map = network_input(preprocessing, field_scan())
     sample, voxel_of_point = network_input(preprocessing, field_scan(origin=origin))
     np.testing.assert_array_equal(voxel_of_point, expected_map)
@@ -155,7 +155,9 @@ def test_heights_cost_nothing_for_empty_space_and_do_not_change_with_it():
 
 
 def test_single_point_gives_finite_features():
-    sample, _ = network_input(Preprocessing(0.1, ("height:1", "relief:1", "normals")), PointCloud([[1, 2, 3]]))
+    sample, _ = network_input(
+        Preprocessing(0.1, ("height:1", "relief:1", "normals", "shape:8")), PointCloud([[1, 2, 3]])
+    )
     assert np.isfinite(sample.features).all()
 
 
@@ -175,6 +177,7 @@ def test_missing_feature_says_what_was_found_and_the_way_out(feature, missing):
         ({"features": ["color"]}, "Unknown feature 'color'"),
         ({"features": ["height"]}, "height:RADIUS"),
         ({"features": ["height:-1"]}, "positive radius"),
+        ({"features": ["shape:0.5"]}, "number of neighbours"),
         ({"features": []}, "data.features"),
         ({"up_axis": "up"}, "up_axis"),
         ({"up_axis": [0, 0, 0]}, "up_axis"),
