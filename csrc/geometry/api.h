@@ -15,8 +15,8 @@ SF_API int sf_farthest_point_sample(const double* xyz, const int64_t* offsets, i
 // rows and distances [queries, k]: the nearest points at a squared distance of at most `limit`, then -1 and infinity.
 // `visit` orders the queries within their scenes and `labels` renames the rows; they and `distances` may be null.
 SF_API int sf_nearest(const double* xyz, const int64_t* offsets, int64_t scenes, const int64_t* order,
-                      const double* queries, const int64_t* query_offsets, const int64_t* visit, int64_t k, double limit,
-                      const int64_t* labels, int32_t* rows, double* distances, int64_t threads);
+                      const double* queries, const int64_t* query_offsets, const int64_t* visit, int64_t k,
+                      double limit, const int64_t* labels, int32_t* rows, double* distances, int64_t threads);
 
 // Numbers the distinct rows of cells [N, 3] in order of appearance, apart for each scene.
 SF_API int sf_label_cells(const int64_t* cells, const int64_t* offsets, int64_t scenes, int64_t* labels,

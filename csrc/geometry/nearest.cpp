@@ -38,8 +38,8 @@ class Search {
   // Returns how many neighbours there are. They lead found().
   int64_t run(const double* query) {
     query_ = query;
-    if (guess_ < limit_) collect(guess_, crowd_);
-    if (guess_ >= limit_ || count_ < k_) collect(limit_, k_);
+    collect(std::min(guess_, limit_), crowd_);
+    if (count_ < k_ && guess_ < limit_) collect(limit_, k_);
     keep_nearest();
     guess_ = count_ == k_ ? found_.square[k_ - 1] * growth_ : limit_;
     return count_;
@@ -136,7 +136,9 @@ class Search {
     for (int32_t first = 0; first < count; first += kLanes) {
       uint64_t bits[kLanes];
       std::memcpy(bits, square + first, sizeof bits);
-      for (int32_t i = 0; i < kLanes; ++i) keys[first + i] = (static_cast<int32_t>(bits[i] >> 32) & -kFew) | (first + i);
+      for (int32_t i = 0; i < kLanes; ++i) {
+        keys[first + i] = (static_cast<int32_t>(bits[i] >> 32) & -kFew) | (first + i);
+      }
     }
     for (int64_t first = 0; first < count; first += kLanes) {
       int32_t ranks[kLanes];

@@ -53,7 +53,8 @@ struct Tree {
   std::vector<std::vector<Node>> nodes;
 
   // Over rows begin..end-1 of xyz.
-  Tree(const double* xyz, const int64_t* order, int64_t begin, int64_t end) : size(end - begin), leaves(vecs_for(size)) {
+  Tree(const double* xyz, const int64_t* order, int64_t begin, int64_t end)
+      : size(end - begin), leaves(vecs_for(size)) {
     if (size == 0) return;
     for (int64_t slot = 0; slot < round_to_lanes(size); ++slot) {
       Leaf& leaf = leaves[slot / kLanes];

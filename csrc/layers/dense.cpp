@@ -6,7 +6,6 @@
 #include "common/errors.h"
 #include "common/parallel.h"
 #include "layers/api.h"
-#include "layers/pages.h"
 #include "layers/rowwise.h"
 
 namespace sf {
@@ -62,13 +61,16 @@ struct Inputs {
   Tile values, standard;
   float inverse_deviation[kTileRows] = {};
 
-  explicit Inputs(const Layers& layers) : values(kTileRows, layers.in), standard(kTileRows, layers.normed ? layers.in : 0) {}
+  explicit Inputs(const Layers& layers)
+      : values(kTileRows, layers.in), standard(kTileRows, layers.normed ? layers.in : 0) {}
 
   void load(const Layers& layers, int64_t begin, int64_t rows) {
     const float* x = layers.problem.x + begin * layers.in;
     if (!layers.normed) return values.load(x, rows);
     // Two loops, so that the square roots of many rows overlap.
-    for (int64_t i = 0; i < rows; ++i) inverse_deviation[i] = standardise(x + i * layers.in, layers.in, standard.row(i));
+    for (int64_t i = 0; i < rows; ++i) {
+      inverse_deviation[i] = standardise(x + i * layers.in, layers.in, standard.row(i));
+    }
     const float *weight = layers.norm_weight.row(0), *bias = layers.norm_bias.row(0);
     for (int64_t i = 0; i < rows; ++i) {
       const float* from = standard.row(i);
@@ -111,13 +113,14 @@ void activate(Tile& hidden, int64_t rows, Tile& slopes) {
 void forward(const Layers& layers, int64_t begin, int64_t end, const float* residual, float* y) {
   Inputs inputs(layers);
   Tile first(kTileRows, layers.first), second(kTileRows, layers.two ? layers.out : 0);
+  const Start first_bias{layers.first_bias.row(0), 0}, second_bias{layers.second_bias.row(0), 0};
   for (; begin < end; begin += kTileRows) {
     const int64_t rows = std::min(kTileRows, end - begin), offset = begin * layers.out;
     inputs.load(layers, begin, rows);
-    multiply(first, {layers.first_bias.row(0), 0}, inputs.values.left(), layers.first_forward->right(), rows, layers.in);
+    multiply(first, first_bias, inputs.values.left(), layers.first_forward->right(), rows, layers.in);
     if (layers.two) {
       activate<false>(first, rows, first);
-      multiply(second, {layers.second_bias.row(0), 0}, first.left(), layers.second_forward->right(), rows, layers.first);
+      multiply(second, second_bias, first.left(), layers.second_forward->right(), rows, layers.first);
     }
     const float* added = shifted(layers.two ? layers.problem.x : residual, offset);
     store_rows(layers.two ? second : first, rows, shifted(layers.problem.row_scale, begin), added, y + offset);
@@ -220,7 +223,6 @@ int sf_dense(const sf_dense_problem* problem, const float* residual, float* y, i
     sf::Layers layers(*problem);
     layers.pack(false, threads);
     const int64_t rows = problem->rows, workers = layers.workers(threads);
-    sf::prefer_huge_pages(y, rows * layers.out);
     sf::parallel_workers(workers, [&](int64_t worker) {
       sf::forward(layers, rows * worker / workers, rows * (worker + 1) / workers, residual, y);
     });
@@ -234,7 +236,6 @@ int sf_dense_backward(const sf_dense_problem* problem, const float* grad_y, floa
     sf::Layers layers(*problem);
     layers.pack(true, threads);
     const int64_t rows = problem->rows, workers = layers.workers(threads);
-    sf::prefer_huge_pages(grad_x, rows * layers.in);
     sf::Shares shares(workers);
     sf::parallel_workers(workers, [&](int64_t worker) {
       shares[worker] = std::make_unique<Backward>(layers);

@@ -62,7 +62,6 @@ int sf_kernel_point_sums(const sf_neighbourhoods* lists, const float* features, 
     const sf::Kernel kernel(xyz, kernel_points, points, reach);
     const int64_t k = lists->k, channels = lists->channels;
     const sf::RowRange sources{0, lists->sources};
-    sf::prefer_huge_pages(out, lists->targets * channels * points);
     sf::parallel_for(lists->targets, sf::kTargetGrain, threads, [&](int64_t begin, int64_t end) {
       sf::Aligned<sf::Neighbour> neighbours(k);
       for (int64_t target = begin; target < end; ++target) {

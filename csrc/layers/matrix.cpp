@@ -33,7 +33,8 @@ SF_INLINE void multiply_block(const Block& block) {
   }
   for (int64_t k = 0; k < depth; ++k) {
     Vec columns[Vectors];
-    for (int v = 0; v < Vectors; ++v) columns[v] = Vec::load(right.data + k * right.depth_stride + v * right.vector_stride);
+    const float* row = right.data + k * right.depth_stride;
+    for (int v = 0; v < Vectors; ++v) columns[v] = Vec::load(row + v * right.vector_stride);
     for (int i = 0; i < Rows; ++i) {
       const Vec factor = Vec::all(left.data[i * left.row_stride + k * left.depth_stride]);
       for (int v = 0; v < Vectors; ++v) sums[i][v] = fma(factor, columns[v], sums[i][v]);

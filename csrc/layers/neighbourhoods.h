@@ -1,7 +1,6 @@
 // Threading for layers that read lists of neighbours.
 #pragma once
 
-#include "layers/pages.h"
 #include "common/parallel.h"
 #include "layers/api.h"
 #include "layers/matrix.h"
@@ -21,7 +20,6 @@ struct RowRange {
 template <class Body>
 void scatter_to_sources(const sf_neighbourhoods& lists, float* grad_features, int64_t threads, Body&& body) {
   const int64_t workers = std::clamp<int64_t>(lists.sources / kTargetGrain, 1, threads);
-  prefer_huge_pages(grad_features, lists.sources * lists.channels);
   parallel_workers(workers, [&](int64_t worker) {
     const RowRange owned{lists.sources * worker / workers, lists.sources * (worker + 1) / workers};
     std::fill(grad_features + owned.begin * lists.channels, grad_features + owned.end * lists.channels, 0.0f);

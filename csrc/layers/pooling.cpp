@@ -10,7 +10,6 @@ int sf_neighbour_sum(const sf_neighbourhoods* lists, const float* features, cons
   return sf::guarded([&] {
     const int64_t k = lists->k, channels = lists->channels;
     const RowRange sources{0, lists->sources};
-    sf::prefer_huge_pages(out, lists->targets * channels);
     sf::parallel_for(lists->targets, sf::kTargetGrain, threads, [&](int64_t begin, int64_t end) {
       for (int64_t target = begin; target < end; ++target) {
         sf::for_vectors(channels, [&](int64_t c, int64_t lanes) {
@@ -51,7 +50,6 @@ int sf_neighbour_max(const sf_neighbourhoods* lists, const float* features, floa
     const int64_t k = lists->k, channels = lists->channels;
     sf::require(k <= 256, "a maximum takes at most 256 neighbours");
     const RowRange sources{0, lists->sources};
-    sf::prefer_huge_pages(out, lists->targets * channels);
     sf::parallel_for(lists->targets, sf::kTargetGrain, threads, [&](int64_t begin, int64_t end) {
       for (int64_t target = begin; target < end; ++target) {
         sf::for_vectors(channels, [&](int64_t c, int64_t lanes) {

@@ -107,8 +107,8 @@ class StratifiedBackbone(nn.Module):
         super().__init__()
         check_integer("in_channels", in_channels, lowest=1)
         channels, depths, heads = check_levels(plain(channels), plain(depths), plain(heads))
-        if not 0 <= drop_path < 1:
-            raise InputError(f"drop_path must be at least 0 and below 1, got {drop_path}")
+        if not isinstance(drop_path, int | float) or not 0 <= drop_path < 1:
+            raise InputError(f"drop_path must be at least 0 and below 1, got {drop_path!r}")
         layout = WindowLayout(voxel_size, window_voxels, bins_per_window, position_step, sparse_key_scale)
         if pattern is not None:  # Its positions are coordinates, so Swin's tables of whole steps do not apply.
             layout = replace(layout, sparse_key_scale=1)
@@ -136,10 +136,15 @@ class StratifiedBackbone(nn.Module):
     def forward(self, batch: PointBatch) -> BackboneOutput:
         geometry = self._geometry(batch)
         levels = geometry.levels
-        features = batch.features.index_select(0, geometry.order).to(self.stem.conv.weight.dtype)
-        outputs = [self.stages[0](self.stem(features, levels[0].xyz, geometry.stem_neighbours), levels[0])]
-        for index in range(1, len(levels)):
-            outputs.append(self.stages[index](self.downs[index - 1](outputs[-1], levels[index]), levels[index]))
+        dtype = self.stem.conv.weight.dtype  # Also that of the residual streams, which autocast should not round.
+        features = batch.features.index_select(0, geometry.order).to(dtype)
+        features = self.stem(features, levels[0].xyz, geometry.stem_neighbours)
+        outputs = []
+        for index, (stage, level) in enumerate(zip(self.stages, levels, strict=True)):
+            if index > 0:
+                features = self.downs[index - 1](features, level)
+            features = stage(features.to(dtype), level)
+            outputs.append(features)
         for index in reversed(range(len(levels) - 1)):
             outputs[index] = self.ups[index](outputs[index + 1], outputs[index], levels[index])
         results = [

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stratformer.errors import InputError
+from stratformer.models.layout import check_positive
 from stratformer.models.semantic import SemanticSegmenter
 
 # Parts of our names, and what the original calls them. Levels are renumbered separately.
@@ -70,12 +71,14 @@ def from_original_weights(
         "position_step": position_step,
         "sparse_key_scale": sparse_key_scale,
     }
-    with torch.random.fork_rng(devices=[]):  # The random start is overwritten, so it should not use up a seed.
+    check_positive("position_step", position_step)
+    with torch.device("meta"):  # Wrong settings could ask for enormous tables.
         model = SemanticSegmenter(in_channels, weights.shape("classifier.3.weight")[0], settings | weights.levels())
     ours = model.state_dict()
     names = {name: original_name(name, model) for name in ours}
     weights.check_fit({names[name]: tensor for name, tensor in ours.items()}, settings)
-    model.load_state_dict({name: weights.tensors.get(names[name], ours[name]) for name in ours})
+    unseen_batches = torch.tensor(0)
+    model.to_empty(device="cpu").load_state_dict({n: weights.tensors.get(names[n], unseen_batches) for n in ours})
     return model.eval()
 
 

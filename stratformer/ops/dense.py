@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from stratformer.ops import _native
+from stratformer.ops.buffers import empty_result
 from stratformer.ops.fused import check_shape, runs_compiled
 
 Affine = tuple[Tensor, Tensor]
@@ -98,7 +99,7 @@ def _empty_output(x: Tensor, residual: Tensor | None, row_scale: Tensor | None, 
     check_shape("the input of a linear layer", x, rows, inputs)
     check_shape("residual", residual, rows, outputs)
     check_shape("row_scale", row_scale, rows)
-    return x.new_empty((rows, outputs))
+    return empty_result(x, (rows, outputs))
 
 
 def _forward(x: Tensor, residual: Tensor | None, row_scale: Tensor | None, *parameters: Any) -> Tensor:
@@ -109,7 +110,7 @@ def _forward(x: Tensor, residual: Tensor | None, row_scale: Tensor | None, *para
 
 def _empty_gradients(x_gradient: bool, x: Tensor, parameters: Sequence[Any]) -> list[Tensor | None]:
     wanted = x if x_gradient else None, *parameters
-    return [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in wanted]
+    return [None if tensor is None else empty_result(tensor, tensor.shape) for tensor in wanted]
 
 
 def _backward(grad_y: Tensor, x_gradient: bool, x: Tensor, row_scale: Tensor | None, *parameters: Any) -> list[Tensor]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stratformer.ops.buffers import empty_result
 from stratformer.ops.fused import call_with_neighbours, check_shape, runs_compiled
 from stratformer.ops.pooling import gather_lists
 
@@ -42,7 +43,7 @@ def _empty_sums(features: Tensor, xyz: Tensor, rows: Tensor, kernel_points: Tens
     check_shape("xyz", xyz, size, 3)
     check_shape("rows", rows, size, rows.shape[-1])
     check_shape("kernel_points", kernel_points, kernel_points.shape[0], 3)
-    return features.new_empty((size, channels, kernel_points.shape[0]))
+    return empty_result(features, (size, channels, kernel_points.shape[0]))
 
 
 @torch.library.custom_op("stratformer::kernel_point_sums", mutates_args=())
@@ -55,7 +56,7 @@ def _sums(features: Tensor, xyz: Tensor, rows: Tensor, kernel_points: Tensor, re
 
 @torch.library.custom_op("stratformer::kernel_point_sums_backward", mutates_args=())
 def _backward(grad_out: Tensor, xyz: Tensor, rows: Tensor, kernel_points: Tensor, reach: float) -> Tensor:
-    grad = grad_out.new_empty(grad_out.shape[:2])
+    grad = empty_result(grad_out, grad_out.shape[:2])
     kernel = kernel_points, len(kernel_points), reach
     call_with_neighbours("sf_kernel_point_sums_backward", rows, grad.shape, grad_out, xyz, *kernel, grad)
     return grad

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stratformer.ops.buffers import empty_result
 from stratformer.ops.fused import call_with_neighbours, check_shape, runs_compiled
 
 
@@ -44,7 +45,7 @@ def gather_lists(values: Tensor, rows: Tensor) -> Tensor:
 
 def _empty_pooled(features: Tensor, rows: Tensor) -> Tensor:
     (_, channels), (targets, _) = features.shape, rows.shape
-    return features.new_empty((targets, channels))
+    return empty_result(features, (targets, channels))
 
 
 @torch.library.custom_op("stratformer::neighbour_sum", mutates_args=())
@@ -77,7 +78,7 @@ def _backward(grad_out: Tensor, rows: Tensor, routes: Tensor, sources: int) -> T
 
 
 def _empty_gradient(grad_out: Tensor, rows: Tensor, routes: Tensor, sources: int) -> Tensor:
-    return grad_out.new_empty((sources, grad_out.shape[1]))
+    return empty_result(grad_out, (sources, grad_out.shape[1]))
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from stratformer.structures.pattern import AttentionPattern
-from stratformer.structures.transfer import Transferable
+from stratformer.structures.transfer import Transferable, pack, unpack
 
 
 @dataclass
@@ -71,8 +71,11 @@ class Hierarchy(Transferable):
     def __post_init__(self) -> None:
         _mark_lengths_dynamic(self)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+    def __getstate__(self) -> tuple[bytes, list[int], Tensor]:
+        return pack(vars(self))
+
+    def __setstate__(self, state: tuple[bytes, list[int], Tensor]) -> None:
+        vars(self).update(unpack(*state))
         _mark_lengths_dynamic(self)
 
     def _map(self, move: Callable[[Any], Any]) -> Hierarchy:

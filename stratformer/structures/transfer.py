@@ -1,12 +1,14 @@
-"""Moving a dataclass of tensors, however nested, to a device or into pinned memory."""
+"""Moving a dataclass of tensors, however nested, to a device, into pinned memory or to another process."""
 
 from __future__ import annotations
 
-import copy
+import io
+import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 _Self = TypeVar("_Self", bound="Transferable")
 
@@ -29,6 +31,43 @@ class Transferable:
                 return type(value)(visit(item) for item in value)
             return move(value) if hasattr(value, "pin_memory") else value
 
-        moved = copy.copy(self)
+        moved = object.__new__(type(self))
         vars(moved).update({name: visit(value) for name, value in vars(self).items()})
         return moved
+
+
+def pack(value: Any) -> tuple[bytes, list[int], Tensor]:
+    """A pickle of `value` without its tensors, their sizes in bytes, and those bytes end to end.
+
+    Each tensor that leaves a loader worker costs a file descriptor and a round trip between the processes.
+    """
+    stream = io.BytesIO()
+    parts: list[Tensor] = []
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, member: Any) -> tuple[int, torch.dtype, tuple[int, ...]] | None:
+            if not isinstance(member, Tensor):
+                return None
+            parts.append(_bytes_of(member.contiguous()))
+            return len(parts) - 1, member.dtype, tuple(member.shape)
+
+    Packer(stream).dump(value)
+    return stream.getvalue(), [len(part) for part in parts], torch.cat(parts)
+
+
+def unpack(structure: bytes, sizes: list[int], data: Tensor) -> Any:
+    """The inverse of `pack`. Tensors are copied out, so that they are aligned and none is a view of another."""
+    parts = data.split(sizes)
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, place: Any) -> Tensor:
+            index, dtype, shape = place
+            tensor = data.new_empty(shape, dtype=dtype)
+            _bytes_of(tensor).copy_(parts[index])
+            return tensor
+
+    return Unpacker(io.BytesIO(structure)).load()
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import asdict
 from itertools import pairwise
 
 import numpy as np
@@ -116,6 +117,16 @@ def test_builder_and_hierarchy_survive_pickling_and_moving():
     moved = hierarchy.to("meta", non_blocking=True)
     assert moved.order.is_meta and moved.levels[0].up.is_meta and moved.levels[1].windows[0].pattern.key_index.is_meta
     assert hierarchy.order.is_cpu
+
+
+def as_arrays(hierarchy):
+    return asdict(hierarchy, dict_factory=lambda items: {k: v.numpy() if torch.is_tensor(v) else v for k, v in items})
+
+
+def test_a_hierarchy_is_pickled_as_one_tensor_and_comes_back_whole():
+    hierarchy = build(cloud("cube", [41, 0, 1]), blocks=(2, 1))
+    assert [type(part) for part in hierarchy.__getstate__()] == [bytes, list, torch.Tensor]
+    np.testing.assert_equal(as_arrays(pickle.loads(pickle.dumps(hierarchy))), as_arrays(hierarchy))
 
 
 def test_a_pattern_builder_that_returns_something_else_is_named():

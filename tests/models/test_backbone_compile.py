@@ -39,7 +39,7 @@ def compare_with_eager(backbone, backend, dtype, tolerance):
 @pytest.mark.parametrize(
     ("backbone", "dtype"),
     [
-        (TWO_LEVELS | {"activation_checkpointing": True}, torch.float32),
+        (TWO_LEVELS | {"depths": [2, 0], "activation_checkpointing": True}, torch.float32),
         (TWO_LEVELS | {"level0_attention": False, "sparse_key_scale": 0}, torch.bfloat16),
     ],
     ids=["float32", "bfloat16"],
@@ -50,7 +50,9 @@ def test_the_traced_graph_agrees_with_eager(backbone, dtype):
 
 @pytest.mark.slow
 def test_inductor_agrees_with_eager():
-    compare_with_eager(TWO_LEVELS | {"depths": [0, 1]}, "inductor", torch.float32, tolerance=1e-4)
+    compare_with_eager(
+        {"channels": [16, 16], "depths": [0, 1], "heads": [1, 1]}, "inductor", torch.float32, tolerance=1e-4
+    )
 
 
 def test_twenty_batches_of_different_points_and_scenes_compile_once():

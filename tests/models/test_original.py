@@ -80,7 +80,7 @@ def test_weights_that_do_not_fit_name_the_tensor(s3dis, change, message):
 
 
 @pytest.mark.parametrize(
-    "change", [{"voxel_size": 0.02}, {"window_voxels": 5}, {"position_step": 0.02}, {"sparse_key_scale": 0}]
+    "change", [{"voxel_size": 0.02}, {"window_voxels": 5}, {"position_step": 1e-9}, {"sparse_key_scale": 0}]
 )
 def test_settings_are_checked_against_the_tables(s3dis, change):
     with pytest.raises(InputError, match=f"relative_pos_query_table has shape .*{next(iter(change))}="):

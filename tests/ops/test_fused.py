@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from stratformer.ops import _native
@@ -67,8 +67,9 @@ class TestValuesAndGradients:
         parameters = *linear_layer(outputs, inputs), torch.randn(rows, outputs), *torch.randn(2, inputs)
         assert_matches_float64(layer, torch.randn(rows, inputs) + 3, *parameters)
 
-    @pytest.mark.parametrize(("rows", "width", "hidden"), [(0, 8, 32), (1, 5, 20), (203, 48, 192), (100, 100, 410)])
-    @pytest.mark.parametrize("drop", [False, True])
+    @settings(max_examples=15)
+    @given(ROWS, WIDTHS.filter(lambda width: width > 1), st.sampled_from([3, 20, 192, 410]), st.booleans())
+    @example(203, 100, 410, True)  # deeper than one block of the product
     def test_mlp(self, rows, width, hidden, drop):
         torch.manual_seed(0)
         scale = (torch.rand(rows) > 0.3) / 0.7 if drop else None
@@ -90,7 +91,8 @@ class TestValuesAndGradients:
         assert_matches_float64(lambda x: neighbour_sum(x, rows, weights), features)
         assert_matches_float64(lambda x: neighbour_max(x, rows), features)
 
-    @pytest.mark.parametrize(("size", "channels"), [(1, 1), (50, 4), (800, 6), (30, 17)])
+    @settings(max_examples=15)
+    @given(ROWS.filter(bool), st.sampled_from([1, 4, 6, 17]))
     def test_kernel_point_sums(self, size, channels):
         torch.manual_seed(0)
         xyz, rows, points = torch.rand(size, 3), random_lists(size, 34, size), torch.randn(15, 3) / 3
