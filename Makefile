@@ -11,7 +11,7 @@ demo: install
 	$(BIN)/stratformer train experiment=demo run_dir=$(DEMO_RUN)
 	$(BIN)/python -m stratformer.data.demo $(DEMO_RUN)/rooms
 	$(BIN)/stratformer predict $(DEMO_RUN)/checkpoints/best.ckpt $(DEMO_RUN)/rooms/test/room_00.ply -o $(DEMO_RUN)/labelled.ply
-	$(BIN)/stratformer view $(DEMO_RUN)/labelled.ply
+	$(BIN)/stratformer view $(DEMO_RUN)/labelled.ply --checkpoint $(DEMO_RUN)/checkpoints/best.ckpt
 
 install: .venv/installed
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stratformer.ops.backends import choose_backend
 from stratformer.ops.backends.problem import Gradients, Problem, sum_dtype
+from stratformer.ops.buffers import empty_result
 
 _PROBLEM = (
     "Tensor q, Tensor? k, Tensor? v, Tensor? query_table, Tensor? key_table, Tensor? value_table, Tensor? bias, "
@@ -43,7 +44,7 @@ def _differentiated(fields: tuple[Any, ...], bias_gradient: bool) -> list[Tensor
 
 
 def _empty_gradients(fields: tuple[Any, ...], bias_gradient: bool) -> list[Tensor | None]:
-    return [None if x is None else x.new_empty(x.shape) for x in _differentiated(fields, bias_gradient)]
+    return [None if x is None else empty_result(x, x.shape) for x in _differentiated(fields, bias_gradient)]
 
 
 def _backward(

@@ -6,11 +6,12 @@ from torch import Tensor
 from stratformer.ops import _native
 from stratformer.ops.backends import _cpu_structs as c
 from stratformer.ops.backends.problem import Gradients, Groups, Problem
+from stratformer.ops.buffers import empty_result
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     dtype, problem = problem.q.dtype, _widened(problem)
-    out = problem.q.new_empty((*problem.q.shape[:2], problem.v.shape[2]))
+    out = empty_result(problem.q, (*problem.q.shape[:2], problem.v.shape[2]))
     lse = problem.q.new_empty(problem.q.shape[:2])
     _native.call("sf_attention_forward", _describe(problem), c.rows(out), lse, torch.get_num_threads())
     return out.to(dtype), lse
@@ -20,7 +21,7 @@ def backward(
     problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, gradients: Gradients
 ) -> None:
     problem, out, grad_out = _widened(problem), c.readable(out), c.readable(grad_out)
-    sums = [x if x.dtype == torch.float32 else lse.new_empty(x.shape) for x in gradients[:3]]
+    sums = [x if x.dtype == torch.float32 else empty_result(lse, x.shape) for x in gradients[:3]]
     *tables, bias = (None if x is None else x.zero_().data_ptr() for x in gradients[3:])
     _native.call(
         "sf_attention_backward",
