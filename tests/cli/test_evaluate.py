@@ -56,6 +56,11 @@ def test_the_demo_needs_only_its_checkpoint(folder, tmp_path):
     assert set(metrics["scenes"]["room_00"]) == PANOPTIC and all(0 <= metrics[key] <= 1 for key in PANOPTIC - {"iou"})
 
 
+def test_truth_without_instances_gives_semantic_scores(folder, tmp_path):
+    metrics = evaluate(tmp_path, f"checkpoint={folder / 'rooms.ckpt'}", "data.instance_field=false", "trainer=cpu")
+    assert PANOPTIC & set(metrics) == SEMANTIC
+
+
 def test_folds_are_compared_and_pooled(folder, tmp_path):
     whole = evaluate(tmp_path / "whole", *on_survey(folder, "survey"))
     pooled = evaluate(tmp_path, *on_survey(folder, "fold0", "fold1"), "pool=true")
