@@ -115,20 +115,23 @@ def detect_layout(sample: Sequence[Line]) -> Layout:
         layout = replace(layout, header=names, width=len(names), first_line=rows[0][0] if rows else sample[-1][0] + 1)
     elif rows:
         layout = _without_header(content, rows, layout)
-    _check_commas([text for _, text in rows], layout)
+    cells = [layout.filled_cells(text) for _, text in rows]
+    _check_commas(cells, layout)
+    _check_points(cells, layout)
     return layout
 
 
 def _detect_marks(lines: Sequence[str]) -> Layout:
     """The separator and decimal mark that give the most points, then the fewest words, then the most regular rows."""
 
-    def merit(layout: Layout) -> tuple[int, int, int, int]:
+    def merit(layout: Layout) -> tuple[int, ...]:
         rows = [layout.filled_cells(line) for line in lines]
         numbers = [sum(layout.number(cell) is not None for cell in cells) for cells in rows]
         empty = sum(cell.lower() in MISSING for cells in rows for cell in cells)
         words = sum(map(len, rows)) - sum(numbers) - empty
         alike = max(Counter(len(layout.cells(line)) for line in lines).values(), default=0)
-        return sum(count >= 3 for count in numbers), -words, alike, -empty
+        grouped = sum(bool(_GROUPED[layout.decimal].fullmatch(cell)) for cells in rows for cell in cells)
+        return sum(count >= 3 for count in numbers), -words, alike, -empty, -grouped
 
     return max((Layout(separator, decimal) for separator in _SEPARATORS for decimal in ".,"), key=merit)
 
@@ -183,9 +186,8 @@ def _without_header(content: Sequence[Line], rows: Sequence[Line], layout: Layou
     return replace(layout, width=width, first_line=first_line, header=tuple(names) if is_header else None)
 
 
-def _check_commas(rows: Sequence[str], layout: Layout) -> None:
+def _check_commas(cells: Sequence[list[str]], layout: Layout) -> None:
     """Refuses a file in which every comma could as well set off thousands."""
-    cells = [layout.filled_cells(row) for row in rows]
     numbers = [cell for row in cells for cell in row if layout.number(cell)]
     marked = [cell for cell in numbers if "," in cell]
     if not marked or any("." in cell for cell in numbers):
@@ -195,4 +197,17 @@ def _check_commas(rows: Sequence[str], layout: Layout) -> None:
         raise InputError(
             f"the comma in {marked[0]!r} may mark decimals or thousands. Save the file with decimal points and "
             "without thousands separators."
+        )
+
+
+def _check_points(cells: Sequence[list[str]], layout: Layout) -> None:
+    """A stray comma must not turn the decimal points of the other rows into thousands separators."""
+    if layout.decimal != ",":
+        return
+    doubtful = [cell for row in cells for cell in row if re.fullmatch(r"[+-]?[0-9]{1,3}\.[0-9]{3}", cell)]
+    clear = sum(any("," in cell or cell.count(".") > 1 for cell in row) for row in cells)
+    if doubtful and 2 * clear <= len(cells):
+        raise InputError(
+            f"the point in {doubtful[0]!r} may mark decimals or thousands, as other rows have decimal commas. "
+            "Save the file with decimal points throughout."
         )

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from stratformer.viz.page import distinct_colour, write_page
 
-_SCORES = {
+SCORE_HEADINGS = {
     "miou": "mIoU",
     "macc": "mAcc",
     "oa": "OA",
@@ -65,7 +65,7 @@ def _provenance(metrics: Mapping[str, Any], points: int) -> str:
 def _headline(metrics: Mapping[str, Any]) -> str:
     cards = [
         f"<div><dt>{name}</dt><dd>{_percent(metrics[key])}</dd></div>"
-        for key, name in _SCORES.items()
+        for key, name in SCORE_HEADINGS.items()
         if key in metrics
     ]
     return f"<dl>{''.join(cards)}</dl>"
@@ -114,8 +114,10 @@ def _worst_scenes(scenes: Mapping[str, Mapping[str, Any]]) -> str:
         weakest = min(ious, key=ious.__getitem__, default=None)
         cells = [_bar(scores[key], "#5873d8"), *(_percent(scores.get(other)) for other in others)]
         rows.append(_row(name, [*cells, "" if weakest is None else f"{escape(weakest)} ({_percent(ious[weakest])})"]))
-    table = _table(["Scene", _SCORES[key], *(_SCORES[other] for other in others), "Weakest class (IoU)"], rows)
-    return _section("Worst scenes", f"{len(worst)} of {len(scored):,}, lowest {_SCORES[key]} first.", table)
+    table = _table(
+        ["Scene", SCORE_HEADINGS[key], *(SCORE_HEADINGS[other] for other in others), "Weakest class (IoU)"], rows
+    )
+    return _section("Worst scenes", f"{len(worst)} of {len(scored):,}, lowest {SCORE_HEADINGS[key]} first.", table)
 
 
 def _section(title: str, caption: str, content: str) -> str:

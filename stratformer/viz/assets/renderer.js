@@ -43,7 +43,7 @@ const SHADING_SHADERS = [
     for (int i = 0; i < 16; i++) {
       float angle = float(i) * 0.7854, ring = i < 8 ? 1.0 : 4.0;
       vec2 at = gl_FragCoord.xy + reach * ring * vec2(cos(angle), sin(angle));
-      shadow += clamp((own - depthAt(at)) / ring, 0.0, 0.03);
+      shadow += clamp((own - depthAt(at)) / ring, 0.0, 0.018);
     }
     vec3 colour = texelFetch(colours, ivec2(gl_FragCoord.xy), 0).rgb;
     pixel = vec4(own < 40.0 ? colour * exp(-strength * shadow) : colour, 1);
@@ -118,13 +118,13 @@ class PointRenderer {
     const ratio = Math.max(1.5, Math.min(window.devicePixelRatio, 2)); // oversampling smooths the edges
     this.resize(Math.ceil(clientWidth * ratio) || 1, Math.ceil(clientHeight * ratio) || 1);
     this.drawPoints(camera, pointScale);
-    this.drawShading(shaded ? 3 : 0, ratio);
+    this.drawShading(shaded ? 6 : 0, ratio);
   }
 
   drawPoints(camera, pointScale) {
     const gl = this.gl;
     const at = (name) => gl.getUniformLocation(this.points, name);
-    const spacing = Math.min(3.6 / Math.sqrt(this.count), 0.04); // as if the points covered a surface evenly
+    const spacing = Math.min(3.2 / Math.sqrt(this.count), 0.04); // as if the points covered a surface evenly
     gl.bindFramebuffer(gl.FRAMEBUFFER, this.frame);
     gl.enable(gl.DEPTH_TEST);
     gl.clearColor(0x12 / 255, 0x16 / 255, 0x1e / 255, 1);
