@@ -73,6 +73,8 @@ def start_run(address: Mapping[str, Any], folder: Path, mode: str | None, **opti
             return start(mode)
         except Exception as error:
             log.warning("W&B cannot be reached: %s", error)
+            with suppress(SystemExit):  # W&B's service keeps the failed run's id taken, and may exit with an error
+                wandb.teardown()
     run = start("offline", silent=True, console="off")
     log.info("W&B is offline. To upload this run later: wandb sync %s", Path(run.dir).parent)
     return run

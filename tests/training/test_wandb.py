@@ -1,8 +1,9 @@
 """W&B runs, read back from their offline files."""
 
 import json
-import socket
 import struct
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -131,27 +132,35 @@ def test_memory_is_flat_over_twenty_epochs(tmp_path):
     assert late_tensors <= early_tensors and late_bytes < early_bytes + 30e6
 
 
-@pytest.mark.parametrize(("login", "expected"), [(False, ["offline"]), (True, [None, "offline"])])
-def test_a_run_goes_online_only_with_a_login_and_falls_back(monkeypatch, tmp_path, login, expected):
-    modes = []
+@pytest.fixture
+def refusing_server(monkeypatch):
+    """Stands in for W&B on the loopback interface, and turns every request down."""
 
-    def init(mode, **options):
-        modes.append(mode)
-        if mode != "offline":
-            raise ConnectionError("no answer")
-        return type("Run", (), {"dir": str(tmp_path)})
+    class Refuse(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.server.requests += 1
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_error(401)
 
-    with socket.create_server(("127.0.0.1", 0)) as server:  # stands in for W&B, though `init` never calls it
-        host = f"127.0.0.1:{server.getsockname()[1]}"
-        (tmp_path / "netrc").write_text(f"machine {host} login user password none" if login else "")
-        monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-        monkeypatch.setenv("WANDB_BASE_URL", f"http://{host}")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Refuse) as server:
+        server.requests, server.host = 0, f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://{server.host}")
         monkeypatch.delenv("WANDB_MODE")
-        monkeypatch.setattr(wandb, "init", init)
         wandb.teardown()
-        wandb_run.start_run({}, tmp_path, None)
+        yield server
         wandb.teardown()
-    assert modes == expected
+        server.shutdown()
+
+
+@pytest.mark.parametrize("login", [False, True])
+def test_a_run_tries_the_server_only_with_a_login_and_falls_back(refusing_server, monkeypatch, tmp_path, login):
+    (tmp_path / "netrc").write_text(f"machine {refusing_server.host} login user password {'0' * 40}" if login else "")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    run = wandb_run.start_run({"id": "same"}, tmp_path, None)
+    offline = run.settings.mode == "offline"
+    run.finish()
+    assert offline and (refusing_server.requests > 0) == login
 
 
 @pytest.mark.parametrize("broken", ["wandb.init", "wandb.Run.log"])
