@@ -112,5 +112,5 @@ class _SortedCloud:
         distances = np.empty((len(finer.xyz), UP_NEIGHBOURS))
         rows = self.nearest_to(finer, UP_NEIGHBOURS, distances=distances)
         weights = 1 / (distances + 1e-8)
-        weights /= sum(weights.T)[:, None]
+        weights /= weights.sum(axis=1, keepdims=True)
         return rows, torch.from_numpy(weights).float()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stratformer.layers.linear import Linear
-from stratformer.layers.norm import PointBatchNorm
+from stratformer.layers.norm import point_norm
 from stratformer.ops.dense import fused_linear
 from stratformer.ops.kernel_points import kernel_point_sums
 
@@ -37,33 +37,40 @@ class KernelPointConv(nn.Module):
 class ResidualConv(nn.Module):
     """A kernel point convolution in a bottleneck of a quarter of the width."""
 
-    def __init__(self, channels: int, voxel_size: float) -> None:
+    def __init__(self, channels: int, voxel_size: float, norm: str) -> None:
         super().__init__()
         narrow = max(channels // 4, 1)
-        self.reduce = nn.Sequential(Linear(channels, narrow, bias=False), *_norm_and_activation(narrow))
+        self.reduce = nn.Sequential(Linear(channels, narrow, bias=False), *_norm_and_activation(norm, narrow))
         self.conv = KernelPointConv(narrow, narrow, voxel_size)
-        self.expand = nn.Sequential(Linear(narrow, channels, bias=False), *_norm_and_activation(channels))
+        self.expand = nn.Sequential(Linear(narrow, channels, bias=False), *_norm_and_activation(norm, channels))
 
     def forward(self, features: Tensor, xyz: Tensor, neighbours: Tensor) -> Tensor:
         return features + self.expand(self.conv(self.reduce(features), xyz, neighbours))
 
 
 class Stem(nn.Module):
-    """One convolution, and a residual one where level 0 has no attention."""
+    """One convolution, optionally an MLP on each point alone, and a residual one where level 0 has no attention."""
 
-    def __init__(self, in_channels: int, channels: int, voxel_size: float, residual: bool) -> None:
+    def __init__(
+        self, in_channels: int, channels: int, voxel_size: float, residual: bool, norm: str, point_mlp: int
+    ) -> None:
         super().__init__()
         self.conv = KernelPointConv(in_channels, channels, voxel_size)
-        self.norm, self.activation = _norm_and_activation(channels)
-        self.residual = ResidualConv(channels, voxel_size) if residual else None
+        self.norm, self.activation = _norm_and_activation(norm, channels)
+        self.residual = ResidualConv(channels, voxel_size, norm) if residual else None
+        self.point_mlp = None
+        if point_mlp:  # torch's Linear, whose larger initial weights match the normalised convolution
+            self.point_mlp = nn.Sequential(nn.Linear(in_channels, point_mlp), nn.ReLU(), nn.Linear(point_mlp, channels))
 
     def forward(self, features: Tensor, xyz: Tensor, neighbours: Tensor) -> Tensor:
-        features = self.activation(self.norm(self.conv(features, xyz, neighbours)))
-        return features if self.residual is None else self.residual(features, xyz, neighbours)
+        embedded = self.activation(self.norm(self.conv(features, xyz, neighbours)))
+        if self.point_mlp is not None:
+            embedded = embedded + self.point_mlp(features)
+        return embedded if self.residual is None else self.residual(embedded, xyz, neighbours)
 
 
-def _norm_and_activation(channels: int) -> tuple[nn.Module, nn.Module]:
-    return PointBatchNorm(channels, momentum=_MOMENTUM), nn.LeakyReLU(_SLOPE, inplace=True)
+def _norm_and_activation(norm: str, channels: int) -> tuple[nn.Module, nn.Module]:
+    return point_norm(norm, channels, _MOMENTUM), nn.LeakyReLU(_SLOPE, inplace=True)
 
 
 def _unit_kernel_points() -> Tensor:

@@ -78,6 +78,8 @@ class StratifiedBackbone(nn.Module):
         position_step: the width of a bin in metres, in place of `bins_per_window`, for the original's weights.
         sparse_key_scale: one point in this many is also a key in a window twice as large. 0 gives plain windows (Swin).
         level0_attention: if false, a second convolution replaces the blocks of level 0.
+        norm: "batch" or "layer", in the stem and the semantic head. "layer" suits batches of one or two crops.
+        point_mlp: the width of an MLP that adds each point's own features, which the convolution blurs, to the stem.
         drop_path: the rate of stochastic depth in the last block. It rises linearly from 0 over all of `depths`.
         activation_checkpointing: recompute each block in the backward pass, to save memory.
         pattern: `{"_target_": "module.Class", **options}`, called with a `LevelPoints` to give a list of `Windows`.
@@ -98,6 +100,8 @@ class StratifiedBackbone(nn.Module):
         position_step: float | None = None,
         sparse_key_scale: int = 8,
         level0_attention: bool = True,
+        norm: str = "batch",
+        point_mlp: int = 0,
         drop_path: float = 0.0,
         activation_checkpointing: bool = False,
         pattern: Mapping[str, Any] | None = None,
@@ -106,6 +110,7 @@ class StratifiedBackbone(nn.Module):
     ) -> None:
         super().__init__()
         check_integer("in_channels", in_channels, lowest=1)
+        check_integer("point_mlp", point_mlp, lowest=0)
         channels, depths, heads = check_levels(plain(channels), plain(depths), plain(heads))
         if not isinstance(drop_path, int | float) or not 0 <= drop_path < 1:
             raise InputError(f"drop_path must be at least 0 and below 1, got {drop_path!r}")
@@ -125,7 +130,8 @@ class StratifiedBackbone(nn.Module):
         self.geometry_builder = GeometryBuilder(
             voxel_size, window_voxels, blocks, layout.pattern() if pattern is None else factory(pattern, "pattern")()
         )
-        self.stem = Stem(in_channels, channels[0], voxel_size, residual=not level0_attention)
+        self.norm = norm
+        self.stem = Stem(in_channels, channels[0], voxel_size, not level0_attention, norm, point_mlp)
         self.stages = nn.ModuleList(
             Stage((block_at(level, index) for index in range(count)), activation_checkpointing)
             for level, count in enumerate(blocks)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stratformer.geometry.builder import GeometryBuilder
 from stratformer.layers.linear import Linear
-from stratformer.layers.norm import PointBatchNorm
+from stratformer.layers.norm import point_norm
 from stratformer.models.backbone import StratifiedBackbone
 from stratformer.models.layout import check_integer
 from stratformer.models.plugins import build, plain
@@ -19,10 +19,10 @@ from stratformer.structures.batch import PointBatch
 class SemanticHead(nn.Sequential):
     """[N, channels] -> logits [N, num_classes]."""
 
-    def __init__(self, channels: int, num_classes: int) -> None:
+    def __init__(self, channels: int, num_classes: int, norm: str = "batch") -> None:
         check_integer("num_classes", num_classes, lowest=1)
         super().__init__(
-            Linear(channels, channels), PointBatchNorm(channels), nn.ReLU(inplace=True), Linear(channels, num_classes)
+            Linear(channels, channels), point_norm(norm, channels), nn.ReLU(inplace=True), Linear(channels, num_classes)
         )
 
 
@@ -42,7 +42,7 @@ class SemanticSegmenter(nn.Module):
         self.backbone: StratifiedBackbone = build(
             StratifiedBackbone, "the backbone", in_channels=in_channels, **self.arguments["backbone"]
         )
-        self.head = SemanticHead(self.backbone.channels[0], num_classes)
+        self.head = SemanticHead(self.backbone.channels[0], num_classes, self.backbone.norm)
 
     @property
     def geometry_builder(self) -> GeometryBuilder:

@@ -40,7 +40,8 @@ def fused_linear(
         residual: [N, out].
         row_scale: [N]. It gets no gradient.
     """
-    operands = x, residual, row_scale, *(norm or (None, None)), weight, bias, None, None
+    norm_weight, norm_bias = norm or (None, None)
+    operands = x, residual, row_scale, norm_weight, norm_bias, weight, bias, None, None
     return _dense(*operands) if _fuses(operands) else plain_dense(*operands)
 
 

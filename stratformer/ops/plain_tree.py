@@ -10,7 +10,6 @@ import numpy as np
 
 _SEARCH_BUCKET = 64
 _SAMPLING_BUCKET = 256
-_QUERY_CHUNK = 128
 _MAX_MATRIX = 2**22
 
 
@@ -58,8 +57,8 @@ def nearest(queries: np.ndarray, keys: np.ndarray, k: int, limit: float) -> tupl
     useful = _without_surplus_copies(keys, k)
     buckets = _Buckets(keys, useful[spatial_order(keys[useful])], _SEARCH_BUCKET)
     order = spatial_order(queries)
-    for begin in range(0, len(order), _QUERY_CHUNK):
-        chunk = order[begin : begin + _QUERY_CHUNK]
+    for begin in range(0, len(order), _SEARCH_BUCKET):
+        chunk = order[begin : begin + _SEARCH_BUCKET]
         candidates = buckets.candidates(queries[chunk].T, min(k, len(useful)), limit)
         for part in np.array_split(chunk, 1 + len(chunk) * len(candidates) // _MAX_MATRIX):
             query, rank, key, square = _select(_square_distances(queries[part].T, keys[candidates].T), k, limit)
@@ -115,7 +114,12 @@ def _without_surplus_copies(points: np.ndarray, k: int) -> np.ndarray:
 
 
 def _square_distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return _square_norm(first[:, :, None] - np.ascontiguousarray(second)[:, None, :])
+    """Between [3, n] and [3, m] points. Axis by axis, which keeps the temporaries in the cache."""
+    total = np.zeros((first.shape[1], second.shape[1]))
+    for axis in range(3):
+        difference = np.subtract.outer(first[axis], np.ascontiguousarray(second[axis]))
+        total += np.square(difference, out=difference)
+    return total
 
 
 def _square_norm(vectors: np.ndarray) -> np.ndarray:

@@ -45,12 +45,8 @@ def test_trains_through_the_script_and_evaluates(tmp_path, capsys):
     moments = [state["exp_avg"] for state in checkpoint["optimizer_states"][0]["state"].values()]
     assert [bool(moment.any()) for moment in moments if moment.shape == (1, 16)] == [True, True]  # both biases learn
 
-    evaluate = [
-        "evaluate",
-        f"checkpoint={tmp_path / 'checkpoints' / 'best.ckpt'}",
-        f"run_dir={tmp_path / 'val'}",
-        "logger=none",
-    ]
+    best = tmp_path / "checkpoints" / "best.ckpt"
+    evaluate = ["evaluate", f"checkpoint={best}", f"run_dir={tmp_path / 'val'}"]
     assert main(evaluate) != 0 and "allow_import" in capsys.readouterr().err
     assert main([*evaluate, "allow_import=true"]) == 0
     assert metrics(tmp_path / "val")["miou"] == pytest.approx(metrics(tmp_path)["miou"])

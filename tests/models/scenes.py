@@ -6,7 +6,12 @@ from stratformer import PointBatch
 from stratformer.models import SemanticSegmenter
 
 TINY = {"voxel_size": 0.05, "channels": [16, 24, 32], "depths": [2, 2, 1], "heads": [1, 2, 2], "bins_per_window": 4}
-VARIANTS = {"stratified": {}, "swin": {"sparse_key_scale": 0}, "convolutional": {"level0_attention": False}}
+VARIANTS = {
+    "stratified": {},
+    "swin": {"sparse_key_scale": 0},
+    "convolutional": {"level0_attention": False},
+    "point-wise": {"norm": "layer", "point_mlp": 8, "level0_attention": False},
+}
 
 
 def tiny_model(seed=0, **backbone):

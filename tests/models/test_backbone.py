@@ -33,6 +33,12 @@ def test_logits_follow_their_rows_when_all_but_the_first_are_shuffled():
     torch.testing.assert_close(model(batch_of((xyz[order], features[order]))), model(batch_of((xyz, features)))[order])
 
 
+@torch.no_grad()
+def test_with_layer_norm_batch_mates_do_not_matter_in_training_either():
+    model = tiny_model(norm="layer", level0_attention=False).train()
+    torch.testing.assert_close(model(batch_of(scene(80), scene(30)))[:80], model(batch_of(scene(80))))
+
+
 @pytest.mark.parametrize("factor", [2.0**-10, 2.0**10])
 @torch.no_grad()
 def test_own_models_work_in_any_unit(factor):
@@ -146,6 +152,7 @@ def test_own_attention_and_block_are_built_with_their_options_and_trained():
         ({"channels": 16}, "channels must be a list"),
         ({"voxel_size": None}, "voxel_size must be a positive number"),
         ({"sparse_key_scale": -1}, "sparse_key_scale must be an integer of at least 0"),
+        ({"norm": "group"}, "norm must be batch or layer"),
         ({"drop_path": 1}, "drop_path must be"),
         ({"widths": [16]}, "unexpected keyword argument 'widths'"),
         ({"pattern": "curve"}, "pattern must be a mapping"),

@@ -113,6 +113,14 @@ def test_gelu_is_the_exact_one_over_its_whole_range(isa, monkeypatch):
         torch.testing.assert_close(out[0].double(), torch.nn.functional.gelu(part.double()), rtol=3e-7, atol=6e-7)
 
 
+@compiled_only
+def test_large_results_are_right_and_start_on_a_cache_line():
+    torch.manual_seed(0)
+    x, (weight, bias) = torch.randn(9000, 32), linear_layer(32, 32)
+    assert_matches_float64(fused_linear, x, weight, bias)
+    assert fused_linear(x, weight).data_ptr() % 64 == 0
+
+
 @pytest.mark.usefixtures("kernels")
 def test_nan_spreads_to_the_lists_that_hold_it_and_no_further():
     features = torch.tensor([[torch.nan], [1.0], [2.0]])

@@ -7,6 +7,8 @@ window_voxels: 4  # the side of a window at level 0; it doubles with each level
 bins_per_window: 8  # the resolution of the relative position tables
 sparse_key_scale: 8  # one point in this many is also a key in a window twice as large; 0 gives plain windows (Swin)
 level0_attention: true  # false: a second convolution instead, which is cheaper
+norm: batch  # in the stem and the head; layer suits batches of one or two crops
+point_mlp: 0  # the width of an MLP that adds each point's own features to the stem; 0: none
 drop_path: 0.1
 activation_checkpointing: false
 # Your own classes, each as {_target_: module.Class, ...}: see docs/models.md.
