@@ -12,6 +12,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from stratformer.cli._hydra import compose, expand_sweep, experiment_file, literal_path, options, split_override
+from stratformer.cli._messages import plain_warnings
 from stratformer.errors import InputError
 
 _DESCRIPTION = """\
@@ -51,7 +52,8 @@ def main(argv: list[str]) -> int:
     from stratformer.training.fit import train  # here, so that --help and a mistyped override need not load torch
 
     _find_own_modules(overrides)
-    train(config, _experiment_name(overrides))
+    with plain_warnings():
+        train(config, _experiment_name(overrides))
     return 0
 
 

@@ -15,7 +15,7 @@ from stratformer.inference.instances import InstanceSettings
 from stratformer.inference.scores import EvaluationSettings
 from stratformer.inference.tiling import Tiling
 from stratformer.models.panoptic import PanopticSegmenter
-from stratformer.training.settings import Config, reject_unknown, require
+from stratformer.training.settings import Config, expect, reject_unknown
 
 
 def instantiate(section: Config, key: str, *positional: Any, **given: Any) -> Any:
@@ -97,5 +97,5 @@ def _class_weights(weights: Any, classes: ClassMap) -> list[float]:
         weights = [by_name.get(name, 1.0) for name in classes.names]
     valid = isinstance(weights, list) and len(weights) == len(classes)
     valid = valid and all(isinstance(weight, int | float) for weight in weights)
-    require(valid, "loss.class_weights", weights, f"one number for each of {', '.join(classes.names)}")
+    expect(valid, "loss.class_weights", weights, f"one number for each of {', '.join(classes.names)}")
     return list(weights)

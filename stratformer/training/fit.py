@@ -15,6 +15,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 
 from stratformer._files import write_text
+from stratformer._settings import require_choice
 from stratformer.data.setup import DataSetup
 from stratformer.ops.backends import choose_backend
 from stratformer.training import resuming
@@ -30,7 +31,7 @@ from stratformer.training.progress import Progress
 from stratformer.training.provenance import provenance
 from stratformer.training.resources import cores_per_rank, default_threads, default_workers
 from stratformer.training.run_folder import RunFolder
-from stratformer.training.settings import Config, Settings, require_choice
+from stratformer.training.settings import Config, Settings
 from stratformer.training.tracking import Guard, GuardedLogger, Monitor
 from stratformer.training.trainer import build_callbacks, build_plugin, build_trainer
 from stratformer.training.wandb_run import WandbLogger, new_address, start_run

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from stratformer._settings import require_choice
 from stratformer.errors import InputError
 
 Config = Mapping[str, Any]
@@ -35,7 +36,7 @@ class RunSettings:
     threads: int | None
 
     def __post_init__(self) -> None:
-        require(0 <= self.seed < 2**32, "seed", self.seed, "in 0..4294967295")
+        expect(0 <= self.seed < 2**32, "seed", self.seed, "in 0..4294967295")
         _require_positive(self, "", "checkpoint_every_steps", "threads")
 
 
@@ -45,9 +46,9 @@ class LoaderSettings:
     start_method: str | None
 
     def __post_init__(self) -> None:
-        require(self.workers is None or self.workers >= 0, "loader.workers", self.workers, "0 or more")
+        expect(self.workers is None or self.workers >= 0, "loader.workers", self.workers, "0 or more")
         if self.start_method is not None:
-            require_choice("loader.start_method", self.start_method, multiprocessing.get_all_start_methods())
+            require_choice("loader.start_method", self.start_method, tuple(multiprocessing.get_all_start_methods()))
 
 
 @dataclass
@@ -60,9 +61,9 @@ class OptimizerSettings:
 
     def __post_init__(self) -> None:
         for name in ("lr", "block_lr_scale", "weight_decay"):
-            require(0 <= getattr(self, name) < math.inf, f"optimizer.{name}", getattr(self, name), "0 or more")
+            expect(0 <= getattr(self, name) < math.inf, f"optimizer.{name}", getattr(self, name), "0 or more")
         valid = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
-        require(valid, "optimizer.betas", self.betas, "two numbers from 0 to below 1")
+        expect(valid, "optimizer.betas", self.betas, "two numbers from 0 to below 1")
 
 
 @dataclass
@@ -74,9 +75,9 @@ class ScheduleSettings:
 
     def __post_init__(self) -> None:
         require_choice("schedule.name", self.name, ("one_cycle", "cosine", "step"))
-        require(self.warmup >= 0, "schedule.warmup", self.warmup, "a fraction of the run or a number of steps")
+        expect(self.warmup >= 0, "schedule.warmup", self.warmup, "a fraction of the run or a number of steps")
         fractions = all(0 < milestone <= 1 for milestone in self.milestones)
-        require(fractions, "schedule.milestones", self.milestones, "fractions of the run, such as [0.6,0.8]")
+        expect(fractions, "schedule.milestones", self.milestones, "fractions of the run, such as [0.6,0.8]")
         _require_positive(self, "schedule.", "gamma")
 
 
@@ -128,7 +129,7 @@ class WandbSettings:
     def __post_init__(self) -> None:
         if self.mode is not None:
             require_choice("logger.wandb.mode", self.mode, ("online", "offline"))
-        require(self.panel_scenes >= 0, "logger.wandb.panel_scenes", self.panel_scenes, "0 or more")
+        expect(self.panel_scenes >= 0, "logger.wandb.panel_scenes", self.panel_scenes, "0 or more")
         _require_positive(self, "logger.wandb.", "panel_points")
 
 
@@ -146,7 +147,7 @@ class Settings:
     def from_config(cls, config: Config) -> "Settings":
         reject_unknown(config, [*_names(RunSettings), *_SECTIONS, *_OPTIONAL_SECTIONS], "")
         for name in (*_SECTIONS, *(name for name in _OPTIONAL_SECTIONS if config.get(name))):
-            require(isinstance(config.get(name), Mapping), name, config.get(name), "a group of settings")
+            expect(isinstance(config.get(name), Mapping), name, config.get(name), "a group of settings")
         # Paths stay away from OmegaConf, which would look for interpolations in them.
         paths = {name: None if config.get(name) is None else str(config[name]) for name in ("run_dir", "init_from")}
         run = typed(
@@ -196,19 +197,15 @@ def reject_unknown(section: Collection[str], known: Collection[str], prefix: str
             raise InputError(f"There is no setting '{prefix}{key}'. {hint}")
 
 
-def require(valid: bool, key: str, value: object, expected: str) -> None:
+def expect(valid: bool, key: str, value: object, expected: str) -> None:
     if not valid:
         raise InputError(f"{key} must be {expected}, not {value}.")
-
-
-def require_choice(key: str, value: object, choices: Collection[str]) -> None:
-    require(value in choices, key, repr(value), f"one of {', '.join(choices)}")
 
 
 def _require_positive(settings: object, prefix: str, *names: str) -> None:
     for name in names:
         value = getattr(settings, name)
-        require(value is None or value > 0, prefix + name, value, "above 0")
+        expect(value is None or value > 0, prefix + name, value, "above 0")
 
 
 def _names(schema: Any) -> list[str]:

@@ -109,6 +109,13 @@ def test_metrics_describe_the_reported_checkpoint(tmp_path, monkeypatch, report,
     assert metrics(tmp_path)["miou"] == 1 / step and metrics(tmp_path)["checkpoint"].endswith(f"{report}.ckpt")
 
 
+def test_a_terminal_gets_a_progress_bar(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    assert train(tmp_path, *SEMANTIC) == 0
+    printed = capsys.readouterr().err
+    assert "\r" in printed and "0/3" in printed and printed.count("validation at step 3") == 1
+
+
 def test_epochs_set_the_length_and_the_schedule_spans_it(tmp_path):
     assert train(tmp_path, *SEMANTIC, "trainer.max_steps=null", "trainer.max_epochs=2", *with_callback("Watch")) == 0
     names = [name for step in Watch.steps for batch in step["batches"] for name in batch.names]
