@@ -11,31 +11,41 @@ data:
     - {name: ground, codes: 2}
     - {name: vegetation, codes: [3, 4, 5], output: 5}
     - {name: building, codes: 6}
-  # Never classified, noise, water and bridges; Lidar HD's masts and wires, artefacts, virtual points and unsure buildings.
+  # Never classified, noise, water and bridges, and Lidar HD's own codes from 64.
   ignore: [0, 7, 9, 17, 18, 64, 65, 66, 67]
   voxel_size: 0.35
   # No intensity or colour: they differ between sensors, or are missing.
-  features: [returns, "height:1.5", "relief:1", "relief:4", "relief:12"]
-  crop_points: 4000
-  batch_points: 8000
+  features: [returns, "height:1.5", "height:10", "relief:1", "relief:4", "relief:12", "shape:10", "shape:32"]
+  crop_points: 5000
   crop_balance: 0.3
   # Other sites are sparser and steeper, and have lower or taller buildings.
   augment:
-    thin: {probability: 0.7, keep: [0.2, 1.0]}
-    stretch: {factor: [0.6, 1.5]}
+    thin: {probability: 0.6, keep: [0.2, 1.0]}
+    stretch: {factor: [0.7, 1.4]}
     scale: {factor: [0.8, 1.2]}
-    terrain: {probability: 0.6, degrees: 35, fold_degrees: 35, wavelength: [12, 100]}
-    tilt: {probability: 0.3, degrees: 15}
+    terrain: {probability: 0.6, degrees: 35, fold_degrees: 35, wavelength: [8, 100]}
+    tilt: {probability: 0.3, degrees: 10}
 
 model:
   backbone:
-    channels: [32, 64, 96, 128]
-    depths: [2, 2, 2, 2]
-    heads: [2, 4, 6, 8]
-    level0_attention: false
+    channels: [32, 48, 64, 96]
+    depths: [1, 2, 2, 2]
+    heads: [2, 3, 4, 6]
+    norm: layer  # a step holds one crop
+    point_mlp: 64
+    drop_path: 0.0
+
+loss:
+  class_weights: [1.5, 1, 1, 1]
+  lovasz_weight: 0.7
+
+optimizer:
+  lr: 0.004
+  weight_decay: 0.05
 
 tiling:
   max_points: 8000
+  overlap: 0.5  # wide margins keep the labels from depending on where the tiles are cut
 
 trainer:
-  max_steps: 4000
+  max_steps: 7000

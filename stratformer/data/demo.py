@@ -121,7 +121,7 @@ class _Builder:
     def _table(self) -> np.ndarray:
         x, y, height = self._rng.uniform([0.32, 0.22, 0.55], [0.40, 0.28, 0.75])
         corners = [(sign_x * (x - 0.04), sign_y * (y - 0.04)) for sign_x in (-1, 1) for sign_y in (-1, 1)]
-        legs = [self._box(0.025, 0.025, 0, height - 0.04) + [*corner, 0] for corner in corners]
+        legs = [self._box(0.025, 0.025, 0, height - 0.04) + np.append(corner, 0) for corner in corners]
         return np.concatenate([self._box(x, y, height - 0.04, height), *legs])
 
     def _crate(self) -> np.ndarray:

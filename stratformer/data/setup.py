@@ -77,15 +77,19 @@ class DataSetup:
         # Listing comes first, so that a missing folder is reported before any long wait.
         train = self.dataset.scenes("train")
         held_out = {split: self.dataset.scenes(split) for split in self.dataset.held_out_splits()}
+        trained_on = {scene.sources for scene in train if scene.sources}
+        for split, scenes in held_out.items():
+            if seen := [scene.location for scene in scenes if scene.sources in trained_on]:
+                log.warning("%d %s scene(s) are in the train split as well, such as %s.", len(seen), split, seen[0])
         with self._cache(train) as cache:
             results = cache.map(partial(self._prepare_scene, cache), train, "Preparing train")
         surveys = [survey for survey, _ in results]
         self._review("train", train, surveys)
-        for name, count in zip(
-            self.classes.names, np.sum([s.label_counts for s in surveys if s.points], 0), strict=True
-        ):
-            if not count:
-                log.warning("Class '%s' has no points in the train split, so it cannot be learned.", name)
+        label_counts = np.sum([survey.label_counts for survey in surveys if survey.points], axis=0)
+        for index in np.flatnonzero(label_counts == 0):
+            log.warning(
+                "Class '%s' has no points in the train split, so it cannot be learned.", self.classes.names[index]
+            )
         for split, scenes in held_out.items():
             self._survey(split, scenes)
         prepared = [scene for _, scene in results if scene is not None]

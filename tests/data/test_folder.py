@@ -94,6 +94,11 @@ def test_doubtful_scenes_are_reported_but_do_not_stop_the_run(root, caplog):
         assert words in caplog.text
 
 
+def test_training_on_a_val_file_is_reported(root, caplog):
+    setup_for(root, dataset={"kind": "folder", "splits": {"val": "train/b.ply"}}).prepare(0)
+    assert "1 val scene(s) are in the train split as well" in caplog.text
+
+
 def test_a_class_may_claim_a_noise_code(root):
     poles = [{"name": "pole", "codes": 7}]
     assert setup_for(root, classes=poles, label_field="Classification").preprocessing.noise_codes == (18,)
