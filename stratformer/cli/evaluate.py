@@ -23,9 +23,10 @@ from stratformer.inference.checkpoint import Checkpoint, read_checkpoint_file
 from stratformer.inference.engine import choose_device
 from stratformer.inference.evaluation import evaluate_scenes
 from stratformer.inference.overrides import with_overrides
-from stratformer.inference.scores import HEADINGS, Evaluation, EvaluationSettings
+from stratformer.inference.scores import Evaluation, EvaluationSettings
 from stratformer.inference.submission import write_scannet_submission
 from stratformer.inference.tables import format_table, percent
+from stratformer.viz.report import SCORE_HEADINGS
 
 Config = dict[str, Any]
 
@@ -135,9 +136,9 @@ def _compare(results: list[tuple[str, Evaluation]], config: Config, run_dir: Pat
         write_results(pooled, run_dir, config["split"], [path for path, _ in results])
         results = [*results, ("pooled", pooled)]
     rows = [(name, evaluation.protocol, evaluation.scores()) for name, evaluation in results]
-    keys = [key for key in HEADINGS if any(key in scores for *_, scores in rows)]
+    keys = [key for key in SCORE_HEADINGS if any(key in scores for *_, scores in rows)]
     lines = [[name, protocol, *(percent(scores.get(key)) for key in keys)] for name, protocol, scores in rows]
-    print("\n" + format_table(["checkpoint", "protocol", *(HEADINGS[key] for key in keys)], lines))
+    print("\n" + format_table(["checkpoint", "protocol", *(SCORE_HEADINGS[key] for key in keys)], lines))
     with (
         atomic_path(run_dir / "comparison.csv") as partial_file,
         partial_file.open("w", newline="", encoding="utf-8") as file,

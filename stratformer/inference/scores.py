@@ -22,18 +22,9 @@ from stratformer.inference.protocols import protocol_named
 from stratformer.inference.tables import format_table, percent
 from stratformer.inference.voting import Segmentation
 from stratformer.metrics import InstanceAP, InstancePrecisionRecall, ObjectF1, PanopticQuality, SemanticConfusion
+from stratformer.viz.report import SCORE_HEADINGS
 
 FORMAT_VERSION = 1
-HEADINGS = {
-    "miou": "mIoU",
-    "macc": "mAcc",
-    "oa": "OA",
-    "ap": "AP",
-    "ap50": "AP50",
-    "ap25": "AP25",
-    "pq": "PQ",
-    "object_f1": "object F1",
-}
 _OTHER_SCORES = ("sq", "rq", "mprec", "mrec")
 _CLASS_HEADINGS = {"iou": "IoU", "acc": "Acc", "class_ap": "AP", "class_ap50": "AP50", "class_pq": "PQ"}
 
@@ -140,7 +131,9 @@ class Evaluation:
             [name, f"{int(confusion[index].sum()):,}", *(percent(_fraction(c[index])) for c in columns.values())]
             for index, name in enumerate(self.classes.names)
         ]
-        pooled = "  ".join(f"{HEADINGS[key]} {percent(value)}" for key, value in self.scores().items() if key != "iou")
+        pooled = "  ".join(
+            f"{SCORE_HEADINGS[key]} {percent(value)}" for key, value in self.scores().items() if key != "iou"
+        )
         lines = [format_table(["class", "points", *columns], rows), "", pooled]
         if unlabelled := int(confusion[:, -1].sum()):
             lines.append(f"{unlabelled:,} points have a true class but no prediction, and count as errors.")
@@ -175,7 +168,7 @@ class Evaluation:
 
     def _main_scores(self, values: dict[str, Tensor]) -> dict[str, Any]:
         any_truth = bool(values["confusion"].any())
-        scores = {key: _fraction(values[key]) if any_truth else None for key in HEADINGS if key in values}
+        scores = {key: _fraction(values[key]) if any_truth else None for key in SCORE_HEADINGS if key in values}
         return {**scores, "iou": self._by_class(values["iou"])}
 
     def _by_class(self, values: Tensor) -> dict[str, float | None]:

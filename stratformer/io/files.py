@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+import lazrs
 import numpy as np
 
 from stratformer._files import atomic_path
@@ -121,8 +122,11 @@ def _output(path: Path) -> Iterator[BinaryIO]:
     with naming_file(path, "write"):
         if path.suffix.lower() not in (*WRITABLE_SUFFIXES, ".bin"):
             raise InputError(f"its extension is none of {', '.join(WRITABLE_SUFFIXES)}.")
-        with atomic_path(path) as temporary, temporary.open("wb") as stream:
-            yield stream
+        try:
+            with atomic_path(path) as temporary, temporary.open("wb") as stream:
+                yield stream
+        except lazrs.LazrsError as error:  # lazrs hides the OSError of a failed write
+            raise OSError(f"Cannot write {path}: {error}. Is the disk full?") from error
 
 
 def _write(stream: BinaryIO, suffix: str, source: CloudReader, chunks: Iterator[PointCloud]) -> None:

@@ -22,6 +22,7 @@ LASZIP_RECORD = ("laszip encoded", 22204)
 SHADOW_PREFIX = "scalar_"
 _VLR_HEADER = struct.Struct("<2x16sHH32s")
 _EVLR_HEADER = struct.Struct("<2x16sHQ32s")
+_LAYERS = {6: 9, 7: 10, 8: 11, 9: 10, 10: 12}  # of a compressed chunk, by point format; each extra byte adds one
 _LARGEST_PARALLEL_CHUNK = 5_000_000
 
 
@@ -81,6 +82,8 @@ class LasReader(CloudReader):
         header = self.header
         if not (np.isfinite([*header.scales, *header.offsets]).all() and header.scales.all()):
             raise InputError(f"its header is damaged: the scales are {header.scales}, the offsets {header.offsets}.")
+        if str(header.version) not in ("1.0", *laspy.supported_versions()):
+            raise InputError(f"its header gives the unknown LAS version {header.version}.")
         header.point_format.dtype()  # fails if extra dimensions share a name
         if not header.are_points_compressed:
             end = self.evlrs[0].start if self.evlrs else self._size
@@ -107,10 +110,27 @@ class LasReader(CloudReader):
             raise truncated(f"{self.num_points:,} points", "no table of compressed chunks at its end")
         stream.seek(start)
         chunks = lazrs.read_chunk_table(stream, layout)
-        held = sum(points for points, _ in chunks)
-        if held < self.num_points or sum(size for _, size in chunks) > table - start:
+        if sum(size for _, size in chunks) > table - start:
+            raise truncated("more compressed chunks", f"{table - start:,} bytes of them")
+        layered = self.header.point_format.id in _LAYERS
+        held = self._count_layered(stream, chunks) if layered else sum(points for points, _ in chunks)
+        if held < self.num_points:
             raise truncated(f"{self.num_points:,} points", f"at most {held:,}")
         self._parallel = max(points for points, _ in chunks) <= _LARGEST_PARALLEL_CHUNK
+
+    def _count_layered(self, stream: BinaryIO, chunks: list[tuple[int, int]]) -> int:
+        """From format 6 on, a chunk states its points and the sizes of its layers, which lazrs allocates unchecked."""
+        point_format, start, held = self.header.point_format, self.header.offset_to_point_data + 8, 0
+        head = struct.Struct(f"<{point_format.size}x{1 + _LAYERS[point_format.id] + point_format.num_extra_bytes}I")
+        for _, size in chunks:
+            if size >= head.size:
+                stream.seek(start)
+                points, *layers = head.unpack(stream.read(head.size))
+                if sum(layers) > size:
+                    raise truncated(f"a chunk of {sum(layers):,} bytes", f"one of {size:,}")
+                held += points
+            start += size
+        return held
 
     def raw_chunks(self, size: int) -> Generator[laspy.ScaleAwarePointRecord, None, None]:
         """The stored point records."""

@@ -22,6 +22,7 @@ _EXTRA_BYTES_RECORD = ("LASF_Spec", 4)
 # Reserved, data type, options, name, then no-data, limits, scale and offset (all unused here), description.
 _DESCRIPTOR = struct.Struct("<2xBB32s124x32s")
 _DATA_TYPES = ["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64", "float32", "float64"]
+_FIRST_MINOR_VERSION = {0: 1, 1: 1, 2: 2, 3: 2, 4: 3, 5: 3}
 _WAVEFORM_OFFSET_AT, _EVLR_OFFSET_AT = 227, 235
 
 
@@ -188,8 +189,9 @@ def _output_header(template: laspy.LasHeader, extras: list[_Extra]) -> laspy.Las
     for index, extra in enumerate(extras):  # to laspy they are just bytes
         size = extra.data.shape[1]
         point_format.add_extra_dimension(laspy.ExtraBytesParams(f"extra{index}", f"{size}u1" if size > 1 else "u1"))
-    # laspy cannot write 1.0, which has the layout of 1.1.
-    header.set_version_and_point_format(max(template.version, laspy.header.Version(1, 1)), point_format)
+    # laspy cannot write 1.0, which has the layout of 1.1, nor a version that is too old for the point format.
+    oldest = laspy.header.Version(1, _FIRST_MINOR_VERSION.get(point_format.id, 4))
+    header.set_version_and_point_format(max(template.version, oldest), point_format)
     stale = (LASZIP_RECORD, _EXTRA_BYTES_RECORD)
     header.vlrs[:] = [vlr for vlr in template.vlrs if _identity(vlr) not in stale and vlr.user_id != "copc"]
     if extras:

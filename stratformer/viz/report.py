@@ -20,7 +20,7 @@ SCORE_HEADINGS = {
     "ap50": "AP50",
     "ap25": "AP25",
     "pq": "PQ",
-    "object_f1": "Object F1",
+    "object_f1": "object F1",
 }
 _CLASS_SCORES = {"class_ap": "AP", "class_ap50": "AP50", "class_pq": "PQ"}
 _WORST_SCENES = 15

@@ -131,6 +131,29 @@ def test_a_header_that_promises_too_much_is_refused_when_opened(tmp_path, suffix
         open_cloud(path)
 
 
+def test_laz_chunks_that_promise_too_much_are_refused_when_opened(tmp_path):
+    path = tmp_path / "a.laz"
+    write_cloud(path, survey_cloud())
+    data, header = path.read_bytes(), open_cloud(path).header
+    first_layer_size = header.offset_to_point_data + 8 + header.point_format.size + 4
+    for position, value in ((247, 51), (first_layer_size, 2**31)):
+        path.write_bytes(data[:position] + struct.pack("<I", value) + data[position + 4 :])
+        with pytest.raises(InputError, match="promises"):
+            open_cloud(path)
+
+
+def test_a_full_disk_while_compressing_is_an_os_error(tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"disk full|too large"):
+            write_cloud(tmp_path / "a.laz", survey_cloud(20_000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
+
+
 def test_ascii_coordinates_declared_as_float_keep_their_digits(tmp_path):
     header = "ply\nformat ascii 1.0\nelement vertex 1\n" + "".join(f"property float {axis}\n" for axis in "xyz")
     (tmp_path / "a.ply").write_text(header + "end_header\n650000.123 6860000.456 1.5\n")

@@ -166,7 +166,7 @@ def _weights(counts: list[int]) -> list[float]:
 
 def _steps(voxels: float) -> int:
     """Grows with the root of the data: more scans need more steps, but fewer passes over each."""
-    return int(np.clip(round(9 * math.sqrt(voxels), -2), 500, 300_000))
+    return int(np.clip(round(14 * math.sqrt(voxels), -2), 500, 300_000))
 
 
 def _rounded(value: float) -> float:

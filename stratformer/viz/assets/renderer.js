@@ -23,7 +23,7 @@ const POINT_SHADERS = [
   in vec3 tint;
   out vec4 pixel;
   void main() {
-    if (length(gl_PointCoord - 0.5) > 0.55) discard;
+    if (length(gl_PointCoord - 0.5) > 0.5) discard;
     pixel = vec4(tint, 1);
   }`,
 ];
@@ -124,7 +124,7 @@ class PointRenderer {
   drawPoints(camera, pointScale) {
     const gl = this.gl;
     const at = (name) => gl.getUniformLocation(this.points, name);
-    const spacing = Math.min(3.2 / Math.sqrt(this.count), 0.04); // as if the points covered a surface evenly
+    const spacing = Math.min(3.4 / Math.sqrt(this.count), 0.04); // as if the points covered a surface evenly
     gl.bindFramebuffer(gl.FRAMEBUFFER, this.frame);
     gl.enable(gl.DEPTH_TEST);
     gl.clearColor(0x12 / 255, 0x16 / 255, 0x1e / 255, 1);
