@@ -10,24 +10,24 @@ data:
   label_field: semantic
   instance_field: instance
   up_axis: -z  # toward the camera, so that normals face it
-  voxel_size: 0.01
+  voxel_size: 0.012
   features: [signed_colour, normals]
-  crop_points: 4000
+  crop_points: 3000
   crop_balance: 0.95
   crop_classes: [object]
   draw: uniform
   passes: 20
   augment:
     paste:
-      count: [0, 14]
+      count: [0, 11]
       up: plane
       single_view: true
       touching: 0.5
-      stacked: 0.25
+      stacked: 0.2
       leaning: 0.2
       spin: 30
-      scale: [0.6, 1.15]
-      stretch: 0.25
+      scale: [0.75, 1.15]
+      stretch: 0.2
       recolour: 0.7
     flip: {x: 0.5, y: 0}
     rotate: {degrees: 15}
@@ -37,10 +37,14 @@ data:
 
 model:
   backbone:
-    channels: [32, 64, 96, 128]
     depths: [1, 2, 2, 2]
-    heads: [2, 4, 6, 8]
+    window_voxels: 6
+    norm: layer
+    point_mlp: 64
     drop_path: 0.0
+
+instances:
+  min_object_voxels: 25
 
 optimizer:
   lr: 0.003

@@ -42,7 +42,7 @@ instances:  # stored in the checkpoint
   duplicate_iou: 0.5
   split_distance: null
   min_score: 0.3
-  max_overlap: 0.5
+  max_overlap: 0.3
   min_object_voxels: 10
 
 data:

@@ -34,7 +34,7 @@ class InstanceSettings:
     duplicate_iou: float | None = 0.5
     split_distance: float | None = None
     min_score: float = 0.3
-    max_overlap: float = 0.5
+    max_overlap: float = 0.3
     min_object_voxels: int = 10
 
     def __post_init__(self) -> None:
@@ -126,9 +126,9 @@ def _candidates(
                 mask = np.zeros_like(probability)
                 mask[part] = probability[part]
             # A predicted IoU belongs to the whole mask, so its parts share it.
-            quality = probability[part].mean() if ious is None else ious[query] * len(part) / len(rows)
+            expected_iou = 1.0 if ious is None else ious[query] * len(part) / len(rows)
             masks.append(mask)
-            scores.append(classes[query] * quality)
+            scores.append(classes[query] * probability[part].mean() * expected_iou)
     if not masks:
         return _Candidates(probabilities[:0], classes[:0])
     order = np.argsort(-np.max(scores, axis=1), kind="stable")

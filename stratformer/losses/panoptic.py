@@ -143,10 +143,10 @@ def _per_segment(masks: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _vote_error(centres: Tensor, xyz: Tensor, objects: _Objects, voxel_size: float) -> Tensor:
-    """The mean over a scene's objects of their votes' L1 error, in units of each object's own radius."""
+    """The mean over a scene's objects of their votes' L1 error, in units of their mean radius."""
     rows = (objects.of_point >= 0).nonzero().flatten()
     owner, count, xyz = objects.of_point[rows], len(objects.classes), xyz[rows]
     centre = reduce_rows(xyz, owner, count, "mean")[owner]
-    radius = reduce_rows((xyz - centre).norm(dim=1, keepdim=True), owner, count, "mean") + voxel_size
+    radii = reduce_rows((xyz - centre).norm(dim=1, keepdim=True), owner, count, "mean")
     error = (centres.index_select(0, rows) - centre).abs().sum(1, keepdim=True)
-    return (reduce_rows(error, owner, count, "mean") / radius).sum() / max(count, 1)
+    return reduce_rows(error, owner, count, "mean").sum() / (radii.sum() + max(count, 1) * voxel_size)

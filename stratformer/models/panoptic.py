@@ -47,7 +47,7 @@ class PanopticSegmenter(nn.Module):
         self.backbone: StratifiedBackbone = build(
             StratifiedBackbone, "the backbone", in_channels=in_channels, **self.arguments["backbone"]
         )
-        self.head = SemanticHead(self.backbone.channels[0], num_classes)
+        self.head = SemanticHead(self.backbone.channels[0], num_classes, self.backbone.norm)
         self.thing_classes = things = tuple(self.arguments["thing_classes"])
         require(len(things) > 0, "A panoptic model needs a class with instances. Add `thing: true` in data.classes.")
         require(

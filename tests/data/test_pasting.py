@@ -23,7 +23,7 @@ def room(size, label=1, floor=FLOOR):
     """A box of this size on a floor, which a sensor at the origin looks down on."""
     solid = grid(*size)
     box = solid[((solid < STEP / 2) | (solid > np.array(size) - STEP / 2)).any(1)] + [1.9, -0.1, floor]
-    xyz = np.concatenate([grid(2, 2, 0) + [1, -1, floor], box])
+    xyz = np.concatenate([grid(2, 2, 0) + np.array([1, -1, floor]), box])
     instances = np.repeat([-1, 5], [len(xyz) - len(box), len(box)])
     colour = np.full((len(xyz), 3), label / 4, dtype=np.float32)
     return Points(xyz, {"colour": colour}, None, np.where(instances < 0, 0, label), instances, instances + 1)

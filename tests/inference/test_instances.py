@@ -49,7 +49,7 @@ def test_duplicates_give_way_to_the_mask_with_the_best_expected_iou():
     result = decode(masks, [[0.98, 0.01, 0.01]] * 5, span(0, 60), ious=[0.8, 0.9, 0.7, 0.5, 0.4], max_masks=None)
     assert np.array_equal(result.masks, masks[1:])
     assert np.array_equal(result.instance, np.repeat([0, 1, -1], [30, 30, 40]))
-    np.testing.assert_allclose(result.instance_scores, [0.98 * 0.9, 0.98 * 0.7], rtol=1e-5)
+    np.testing.assert_allclose(result.instance_scores, np.array([0.9, 0.7]) * 0.98 / (1 + np.exp(-8)), rtol=1e-5)
 
 
 def test_the_labelling_is_disjoint_and_takes_its_classes_from_the_objects():

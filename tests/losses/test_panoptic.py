@@ -61,7 +61,7 @@ def test_the_iou_head_learns_the_iou_of_its_own_mask():
     assert expected.grad.abs() < 1e-6
 
 
-def test_votes_are_measured_in_units_of_their_object_and_ignored_on_stuff():
+def test_votes_are_measured_in_units_of_the_objects_and_ignored_on_stuff():
     batch = labelled([1, 1, 0], [0, 0, -1])
     centres = torch.tensor([[0.5, 0, 0], [0.5, 0, 3], [9, 9, 9]])
     terms = PanopticLoss()(output_for(batch, [[1, 1, 0]], [0], [0], centres=centres), batch)

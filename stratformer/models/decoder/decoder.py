@@ -15,7 +15,6 @@ from stratformer.models.decoder.masks import (
     QueryHeads,
     full_precision,
     number_segments,
-    seed_distances,
     share_in_segments,
 )
 from stratformer.models.decoder.output import QueryPrediction
@@ -91,13 +90,14 @@ class QueryDecoder(nn.Module):
         mask_features = full_precision(self.mask_features(features))
         if segments is not None:
             mask_features = share_in_segments(mask_features, segments, str(self.settings.superpoints))
-        centres = distances = None
+        centres = votes = anchors = None
         if self.votes is not None and seeds is not None:
             centres = batch.xyz + self.vote_unit * full_precision(self.votes(features))
-            shared = centres if segments is None else share_in_segments(centres, segments, "mean")
-            distances = seed_distances(shared / self.vote_unit, seeds.clamp_min(0), offsets)
-        field = MaskField(mask_features, distances, offsets, scene)
-        return Decoded(self._refine(queries, used, field, self._keys(pyramid, field)), used, seeds, centres, segments)
+            votes = (centres if segments is None else share_in_segments(centres, segments, "mean")) / self.vote_unit
+            anchors = votes.index_select(0, seeds.clamp_min(0).flatten()).unflatten(0, seeds.shape)
+        field = MaskField(mask_features, votes, offsets, scene)
+        predictions = self._refine(queries, anchors, used, field, self._keys(pyramid, field))
+        return Decoded(predictions, used, seeds, centres, segments)
 
     def _start(
         self, batch: PointBatch, features: Tensor, scene: Tensor, is_thing: Tensor
@@ -138,17 +138,23 @@ class QueryDecoder(nn.Module):
             keys.insert(0, _Keys(level.features, encoded_xyz, field))
         return keys
 
-    def _refine(self, queries: Queries, used: Tensor, field: MaskField, keys: list[_Keys]) -> list[QueryPrediction]:
+    def _refine(
+        self, queries: Queries, anchors: Tensor | None, used: Tensor, field: MaskField, keys: list[_Keys]
+    ) -> list[QueryPrediction]:
+        """Run all steps. `anchors` [B, Q, 3] are the points in vote space around which the masks lie."""
         content, peers, predictions = queries.content, used_peers(used), []
         caps = self.settings.max_keys if self.training else None
         for step in range(self.settings.rounds * len(keys)):
             level, layer = step % len(keys), self.layers[step % len(self.layers)]
-            classes, shape, iou = self.heads(content.unflatten(0, used.shape))
-            if self.training:
-                predictions.append(QueryPrediction(classes, field.logits(shape), iou))
             features, encoded_xyz, pooled = keys[level]
-            seen = keys_in_masks(pooled.logits(shape).detach(), pooled, used, None if caps is None else caps[level])
+            classes, shape, iou = self.heads(content.unflatten(0, used.shape))
+            cap = None if caps is None else caps[level]
+            seen = keys_in_masks(pooled.logits(shape, anchors).detach(), pooled, used, cap)
+            if self.training or anchors is not None:
+                logits = field.logits(shape, anchors)
+                predictions += [QueryPrediction(classes, logits, iou)] if self.training else []
+                anchors = None if anchors is None else field.recentre(anchors, logits)
             embedding = None if self.level_table is None else self.level_table[level]
             content = layer(Queries(content, queries.position), features, encoded_xyz, embedding, seen, peers)
         classes, shape, iou = self.heads(content.unflatten(0, used.shape))
-        return [*predictions, QueryPrediction(classes, field.logits(shape), iou)]
+        return [*predictions, QueryPrediction(classes, field.logits(shape, anchors), iou)]

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from stratformer.models.decoder.layers import mlp
 from stratformer.ops.pooling import neighbour_sum
-from stratformer.ops.scenes import reduce_rows, scene_matmul
+from stratformer.ops.scenes import reduce_rows, scene_matmul, scene_outer
 
 # Votes and distances are counted in this many voxels, which keeps both near 1 for objects of common size.
 VOTE_VOXELS = 4.0
-_SMOOTHING = 0.01  # under the root of a distance, whose slope would be infinite at the seed itself
+_SMOOTHING = 0.01  # under the root of a distance, whose slope would be infinite at the anchor itself
 
 
 class MaskShape(NamedTuple):
@@ -26,31 +26,40 @@ class MaskShape(NamedTuple):
 
 
 class MaskField(NamedTuple):
-    """The points' side of the masks at one level with n rows.
+    """The points' side of the masks at one level with n rows: `features` [n, D] and `votes` [n, 3] in `VOTE_VOXELS`.
 
-    Logits are linear in `features` [n, D] and `distances` [n, Q], so the logits of a pooled field are the pooled
-    logits. Attention masks therefore never need a pass over all points.
+    Without votes, the logits of a pooled field are the pooled logits, so attention masks need no pass over all points.
     """
 
     features: Tensor
-    distances: Tensor | None
+    votes: Tensor | None
     offsets: Tensor
     scene: Tensor
 
-    def logits(self, shape: MaskShape) -> Tensor:
-        """[n, Q]"""
+    def logits(self, shape: MaskShape, anchors: Tensor | None) -> Tensor:
+        """[n, Q]. With votes, they fall with the distance from a point's vote to each query's anchor [B, Q, 3]."""
         logits = scene_matmul(self.features, shape.embedding.mT, self.offsets)
-        if self.distances is None or shape.bias is None or shape.slope is None:
+        if self.votes is None or anchors is None or shape.bias is None or shape.slope is None:
             return logits
         bias, slope = shape.bias.index_select(0, self.scene), shape.slope.index_select(0, self.scene)
-        return torch.addcmul(logits + bias, slope, self.distances, value=-1)
+        return torch.addcmul(logits + bias, slope, _distances(self.votes, anchors, self.offsets), value=-1)
+
+    def recentre(self, anchors: Tensor, logits: Tensor) -> Tensor:
+        """Move each anchor [B, Q, 3] to the mean vote inside its mask [n, Q]. That of an empty mask stays.
+
+        Seeds tend to lie at the edges of objects, where votes are worst. This draws an object's queries together.
+        """
+        assert self.votes is not None
+        weights = (logits.detach() / 2).tanh().clamp_min(0)
+        sums = scene_outer(weights, F.pad(self.votes, (0, 1), value=1.0), self.offsets)
+        return (sums[..., :3] + anchors) / (sums[..., 3:] + 1)
 
     def pooled(self, down: Tensor, offsets: Tensor, scene: Tensor) -> MaskField:
         """The field one level up, without gradient: the mean over the rows `down` [m, k], where -1 is none."""
         present = (down >= 0).to(self.features.dtype)
         weights = present / present.sum(1, keepdim=True)
-        distances = None if self.distances is None else neighbour_sum(self.distances.detach(), down, weights)
-        return MaskField(neighbour_sum(self.features.detach(), down, weights), distances, offsets, scene)
+        votes = None if self.votes is None else neighbour_sum(self.votes.detach(), down, weights)
+        return MaskField(neighbour_sum(self.features.detach(), down, weights), votes, offsets, scene)
 
 
 class QueryHeads(nn.Module):
@@ -65,7 +74,8 @@ class QueryHeads(nn.Module):
         self.iou = mlp(width, width, 1) if iou_scores else None
         if self.falloff is not None:  # a mask starts as a ball around its seed's vote
             nn.init.zeros_(self.falloff.weight)
-            nn.init.constant_(self.falloff.bias, 3.0)
+            with torch.no_grad():
+                self.falloff.bias.copy_(torch.tensor([3.0, 2.5]))
 
     def forward(self, queries: Tensor) -> tuple[Tensor, MaskShape, Tensor | None]:
         queries = self.norm(queries)
@@ -80,14 +90,13 @@ def full_precision(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def seed_distances(centres: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
-    """Distances [N, Q] from each of `centres` [N, 3] to those of the `seeds` [B, Q] of its scene."""
-    # |a - b|^2 as one product avoids an [N, Q, 3] tensor. It cancels, hence float64.
-    points = centres.double()
-    squares, ones = points.square().sum(1, keepdim=True), torch.ones_like(points[:, :1])
-    at_seeds = torch.cat([-2 * points, ones, squares + _SMOOTHING], dim=1).index_select(0, seeds.flatten())
-    squared = scene_matmul(torch.cat([points, squares, ones], dim=1), at_seeds.unflatten(0, seeds.shape).mT, offsets)
-    return squared.to(centres.dtype).sqrt()
+def _distances(points: Tensor, anchors: Tensor, offsets: Tensor) -> Tensor:
+    """Distances [n, Q] from each of `points` [n, 3] to the `anchors` [B, Q, 3] of its scene."""
+    # |a - b|^2 as one product avoids an [n, Q, 3] tensor. It cancels, hence float64.
+    a, b = points.double(), anchors.double()
+    left = torch.cat([a, a.square().sum(1, keepdim=True), torch.ones_like(a[:, :1])], dim=1)
+    right = torch.cat([-2 * b, torch.ones_like(b[..., :1]), b.square().sum(2, keepdim=True) + _SMOOTHING], dim=2)
+    return scene_matmul(left, right.mT, offsets).to(points.dtype).sqrt()
 
 
 def number_segments(superpoints: Tensor, scene: Tensor) -> Tensor:

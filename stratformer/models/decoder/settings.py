@@ -15,7 +15,7 @@ class DecoderSettings:
         num_queries: per scene. It may change after training, unless the queries are learned.
         queries: "things" (sampled among the points predicted as things), "points" (among all) or "learned".
         seed_features: a sampled query starts from its seed's features rather than from zero.
-        centre_votes: points vote for their object's centre, and a mask fades with the distance from its seed's vote.
+        centre_votes: points vote for their object's centre, and a mask fades with a vote's distance from those inside.
         iou_scores: a query predicts the IoU of its mask, which then scores it.
         width: of queries, keys and mask features.
         heads: of each attention.

@@ -59,18 +59,29 @@ class PaddedDecoder(nn.Module):
         mask_features = weights.mask_features(features)
         centres = None if weights.votes is None else batch.xyz + weights.vote_unit * weights.votes(features)
 
+        votes = None if centres is None else centres / weights.vote_unit
+        anchors = None if votes is None else votes[seeds]
+
         levels, predictions = len(pyramid.levels) - 1, []
         for step in range(self.settings.rounds * levels):
-            predictions.append(self.predict(content, mask_features, centres, seeds, batch.offsets))
+            predictions.append(self.predict(content, mask_features, votes, anchors, batch.offsets))
             level = pyramid.levels[levels - step % levels]
             layer = weights.layers[step % levels if self.settings.shared_rounds else step]
-            blocked = self.blocked(predictions[-1].mask_logits, pyramid, levels - step % levels)
+            logits = predictions[-1].mask_logits
+            if votes is None:
+                pooled = self.pool(logits, pyramid, levels - step % levels)
+            else:
+                coarse = (self.pool(values, pyramid, levels - step % levels) for values in (mask_features, votes))
+                pooled = self.predict(content, *coarse, anchors, level.offsets).mask_logits
+                anchors = self.recentre(anchors, logits, votes, batch.offsets)
+            scenes = [(part < 0) & ~(part < 0).all(0) for part in split(pooled, level.offsets)]
+            blocked = pad_sequence(scenes, batch_first=True, padding_value=True).transpose(1, 2)
             source = pad_sequence(split(layer.source(level.features), level.offsets), batch_first=True)
             if self.settings.level_embedding:
                 source = source + weights.level_table[step % levels]
             encoded = pad_sequence([self.encode(xyz) for xyz in split(level.xyz, level.offsets)], batch_first=True)
             content = self.layer(layer, content, position, source, encoded, blocked, used)
-        predictions.append(self.predict(content, mask_features, centres, seeds, batch.offsets))
+        predictions.append(self.predict(content, mask_features, votes, anchors, batch.offsets))
         return Decoded(predictions if self.training else predictions[-1:], used, seeds, centres, None)
 
     def encode(self, xyz):
@@ -95,26 +106,31 @@ class PaddedDecoder(nn.Module):
         content = queries.content(features[seeds]) if self.settings.seed_features else torch.zeros_like(position)
         return content, position, seeds >= 0, seeds
 
-    def predict(self, content, mask_features, centres, seeds, offsets):
+    def predict(self, content, mask_features, votes, anchors, offsets):
         heads = self.weights.heads
         normed, masks = heads.norm(content), []
         for b, rows in enumerate(split(torch.arange(len(mask_features)), offsets)):
             logits = mask_features[rows] @ heads.embedding(normed[b]).T
-            if centres is not None:
+            if votes is not None:
                 bias, slope = heads.falloff(normed[b]).T
-                apart = (centres[rows, None] - centres[seeds[b]]) / self.weights.vote_unit
+                apart = votes[rows, None] - anchors[b]
                 logits = logits + bias - F.softplus(slope) * (apart.square().sum(2) + 0.01).sqrt()
             masks.append(logits)
         iou = heads.iou(normed)[..., 0] if self.settings.iou_scores else None
         return QueryPrediction(heads.classes(normed), torch.cat(masks), iou)
 
     @staticmethod
-    def blocked(logits, pyramid, level):
-        pooled = logits.detach()[pyramid.order]
+    def recentre(anchors, logits, votes, offsets):
+        weights = pad_sequence(split((2 * logits.detach().sigmoid() - 1).relu(), offsets), batch_first=True)
+        sums = weights.mT @ pad_sequence(split(votes, offsets), batch_first=True)
+        return (anchors + sums) / (1 + weights.sum(1)[..., None])
+
+    @staticmethod
+    def pool(values, pyramid, level):
+        pooled = values.detach()[pyramid.order]
         for coarser in pyramid.levels[1 : level + 1]:
             pooled = torch.where(coarser.down[..., None] >= 0, pooled[coarser.down], torch.nan).nanmean(1)
-        scenes = [(part < 0) & ~(part < 0).all(0) for part in split(pooled, pyramid.levels[level].offsets)]
-        return pad_sequence(scenes, batch_first=True, padding_value=True).transpose(1, 2)
+        return pooled
 
     def layer(self, layer, x, position, source, encoded, blocked, used):
         unused = ~used[:, None].expand(-1, used.shape[1], -1)

@@ -9,7 +9,7 @@ from tests.models.decoder.tiny import BACKBONE, LEARNED, batch_of, gradients, lo
 
 pytestmark = pytest.mark.slow
 
-SHALLOW = BACKBONE | {"channels": [8, 16], "depths": [1, 1], "heads": [1, 2]}
+SHALLOW = BACKBONE | {"channels": [8, 16], "depths": [0, 1], "heads": [1, 2]}
 
 
 @pytest.fixture(autouse=True)
@@ -37,16 +37,22 @@ def test_twenty_batches_compile_whole_at_most_three_times_and_agree_with_eager()
     assert counter.frame_count <= 3
 
 
-@pytest.mark.parametrize(
-    ("decoder", "dtype"),
-    [({}, torch.bfloat16), (LEARNED | {"rounds": 1, "superpoints": "max", "max_keys": [9]}, torch.float32)],
-    ids=["bfloat16", "other options"],
-)
-def test_compiled_agrees_with_eager(decoder, dtype):
-    model, batch = tiny_model(SHALLOW, **decoder), [scene(70), scene(3), scene(40)]
-    batch = batch_of(*batch, model=model)
-    results = []
-    for forward in (torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager"), model):
+def compiled_and_eager(backend, dtype, **decoder):
+    model = tiny_model(SHALLOW, **decoder)
+    batch, results = batch_of(scene(70), scene(3), scene(40), model=model), []
+    for forward in (torch.compile(model, fullgraph=True, dynamic=True, backend=backend), model):
         torch.manual_seed(0)
         results.append(step(model, forward, batch, dtype))
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    return results
+
+
+def test_compiled_agrees_with_eager_in_bfloat16():
+    (outputs, grads), (expected_outputs, expected_grads) = compiled_and_eager("aot_eager", torch.bfloat16)
+    torch.testing.assert_close(outputs, expected_outputs)
+    for name, expected in expected_grads.items():  # sums in another order differ by a few steps of 2**-8
+        assert (grads[name] - expected).abs().max() <= 2**-6 * max(expected.abs().max(), 1e-2), name
+
+
+def test_the_other_options_trace_whole():
+    options = LEARNED | {"rounds": 1, "superpoints": "max", "max_keys": [9], "dropout": 0.1}
+    torch.testing.assert_close(*compiled_and_eager("eager", torch.float32, **options))

@@ -140,3 +140,10 @@ def test_missing_things_and_superpoints_are_named():
     batch.superpoints = None
     with pytest.raises(InputError, match="superpoint_field"):
         tiny_model(superpoints="mean")(batch)
+
+
+def test_an_anchor_moves_toward_the_votes_inside_its_mask_and_stays_if_there_are_none():
+    votes = torch.tensor([[4.0, 0, 0]] * 3 + [[9.0, 9, 9]])
+    field = MaskField(torch.zeros(4, 1), votes, torch.tensor([0, 4]), torch.zeros(4).long())
+    logits = torch.tensor([[30.0, -1]] * 3 + [[-1, -1]])
+    assert field.recentre(torch.zeros(1, 2, 3), logits).tolist() == [[[3, 0, 0], [0, 0, 0]]]
