@@ -170,6 +170,8 @@ class _Run:
             f"attention backend: {facts['backend']}; device: {facts['ranks']} x {facts['device']}; "
             f"precision: {self.trainer.precision}; threads: {self.threads}; loader workers: {self.loader.workers}"
         )
+        if self.settings.run.compile:
+            log.info("The first step compiles the model, which can take minutes.")
         if self.validation.note:
             log.info("%s", self.validation.note)
 

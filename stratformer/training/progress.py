@@ -26,10 +26,11 @@ class Progress(Callback):
         self._open = ExitStack()
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._first_step = trainer.global_step
-        self._started = self._last_line = time.monotonic()
+        self._first_step = trainer.global_step + 1
         if sys.stderr.isatty():
-            bar = tqdm(total=self.total_steps, initial=self._first_step, unit="step", dynamic_ncols=True, leave=False)
+            bar = tqdm(
+                total=self.total_steps, initial=trainer.global_step, unit="step", dynamic_ncols=True, leave=False
+            )
             self._bar = self._open.enter_context(bar)
             self._open.enter_context(logging_redirect_tqdm([PACKAGE_LOG]))
 
@@ -38,6 +39,9 @@ class Progress(Callback):
         if self._bar is not None:
             self._bar.set_postfix_str(self._figures(), refresh=False)
             self._bar.update()
+            return
+        if step == self._first_step:  # it starts workers and may compile, so the estimate leaves it out
+            self._started = self._last_line = now
             return
         interval = max(self.total_steps // _LINES_PER_RUN, self.monitor.every_steps)
         if step % interval == 0 or now - self._last_line > _MOST_SECONDS_BETWEEN_LINES:
