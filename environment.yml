@@ -1,4 +1,4 @@
-# conda env create -f environment.yml && conda activate stratformer && pip install --no-deps --no-build-isolation .
+# conda env create -f environment.yml && conda activate stratformer
 #
 # conda-forge picks a CUDA build of torch, with Triton, where it finds a driver. The kernels are built with the
 # system's C++ compiler; if there is none, add cxx-compiler to this list.
@@ -28,3 +28,5 @@ dependencies:
   - pytest>=8
   - hypothesis>=6.100
   - plyfile>=1.0
+  - pip:
+      - -e .

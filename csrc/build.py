@@ -37,8 +37,9 @@ def build_kernels(toolchain: Toolchain, isas: list[str], scratch: Path, folder: 
 
     With `strict`, sources that do not compile raise a CompilerError and leave `folder` as it was.
     """
+    libraries: list[Path] = []
     if switch("USE_CPU_KERNELS") is False:
-        record, libraries = BuildRecord([], switched_off=True), []
+        record = BuildRecord([], switched_off=True)
     else:
         record, libraries = _Build(toolchain, scratch, strict).run(isas)
     folder.mkdir(parents=True, exist_ok=True)

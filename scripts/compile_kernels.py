@@ -22,7 +22,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from stratformer.ops.backends import triton as backend
-from stratformer.ops.backends.problem import Gradients, Problem
+from stratformer.ops.backends.problem import Problem
+from stratformer.ops.backends.self_check import empty_gradients
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -81,8 +82,7 @@ def compile_kernels(case: Problem, target: GPUTarget, deterministic: bool) -> li
     hip = "6" if target.backend == "hip" else None
     with mock.patch.object(backend, "_launch", compile_only), mock.patch.object(torch.version, "hip", hip):
         out, lse = backend.forward(case)
-        gradients = (None if x is None else torch.empty_like(x) for x in case[: len(Gradients._fields)])
-        backend.backward(case, out, lse, out, lse, Gradients(*gradients))
+        backend.backward(case, out, lse, out, lse, empty_gradients(case))
     return compiled
 
 

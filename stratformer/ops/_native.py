@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch  # Before the library, so that both share one OpenMP runtime.
 
-from stratformer._build_record import BuildRecord, library_name, read_record, sources_digest
+from stratformer._build_record import BuildRecord, interface_digest, library_name, read_record, sources_digest
 from stratformer.errors import InputError
 from stratformer.ops._refusal import Refusal
 
@@ -105,7 +105,7 @@ def _load(isa: str) -> ctypes.CDLL | Refusal:
     if not hasattr(library, "sf_interface"):
         return Refusal(f"library broken: {path} is not a stratformer library", _REBUILD)
     library.sf_interface.restype = ctypes.c_char_p
-    expected = record and record.interface
+    expected = interface_digest(_CSRC) if _in_checkout() else record and record.interface
     if library.sf_interface().decode() != expected:
         return Refusal(f"library stale: {path} was built from other sources", _REBUILD)
     library.sf_last_error.restype = ctypes.c_char_p

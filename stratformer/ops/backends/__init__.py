@@ -48,7 +48,8 @@ def _best(device: torch.device, dtype: torch.dtype) -> Choice:
     reason = f"the {fused} backend cannot run: {refusal}"
     if refusal.remedy is not None and reason not in _warned:
         _warned.add(reason)
-        warnings.warn(f"stratformer falls back to its much slower {name} backend, because {reason}", stacklevel=1)
+        message = f"stratformer falls back to its much slower {name} backend, because {reason}"
+        warnings.warn(message, stacklevel=1)
     return _choice(name, reason)
 
 

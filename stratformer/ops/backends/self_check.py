@@ -71,9 +71,14 @@ def _problems(dtype: torch.dtype) -> tuple[Problem, Problem]:
     return windows, plain._replace(mask=normal(5 * 285 + 45 * 35, 1) > 0)
 
 
+def empty_gradients(problem: Problem) -> Gradients:
+    inputs = (getattr(problem, name) for name in Gradients._fields)
+    return Gradients._make(None if tensor is None else torch.empty_like(tensor) for tensor in inputs)
+
+
 def _results(backend: ModuleType, problem: Problem) -> dict[str, Tensor]:
     out, lse = backend.forward(problem)
-    gradients = Gradients._make(None if x is None else torch.empty_like(x) for x in problem[: len(Gradients._fields)])
+    gradients = empty_gradients(problem)
     backend.backward(problem, out, lse, problem.q, torch.ones_like(lse), gradients)
     named = {f"the gradient of {name}": x for name, x in gradients._asdict().items() if x is not None}
     return {name: x.float().cpu() for name, x in {"the output": out, "the log-sum-exp": lse, **named}.items()}

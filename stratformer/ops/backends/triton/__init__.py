@@ -17,11 +17,7 @@ from stratformer.ops.backends.triton.arguments import (
     kernel_constants,
     strided,
 )
-from stratformer.ops.backends.triton.backward_kernels import (
-    FIXED_POINT_UNITS,
-    SMALLEST_SCALE,
-    backward_kernel,
-)
+from stratformer.ops.backends.triton.backward_kernels import FIXED_POINT_UNITS, SMALLEST_SCALE, backward_kernel
 from stratformer.ops.backends.triton.forward_kernels import forward_kernel, merge_kernel
 from stratformer.ops.backends.triton.plan import Plan, padded, resident_programs, row_tile, table_tile
 from stratformer.ops.backends.triton.table_kernels import table_kernel

@@ -10,6 +10,7 @@ import triton.language as tl
 from stratformer.ops.backends.triton.tiles import (
     dropout_factors,
     inner,
+    item_and_head,
     load_rows,
     mix,
     open_queries,
@@ -80,9 +81,7 @@ def add_rows(target, slots, live, terms, WIDTH: tl.constexpr, BLOCK: tl.constexp
 @triton.jit
 def backward_kernel(a, c, work, saved, grad_q, grad_k, grad_v, grad_bias):
     """Gradients of q, k, v and the bias: one program per work item and head."""
-    program = tl.program_id(0).to(tl.int64)
-    item = program % work.size
-    head = program // work.size
+    item, head = item_and_head(work)
     if item < tl.load(work.used):
         queries = open_queries(a, c, work, item, head)
         upstream = open_upstream(a, c, saved, queries, head)

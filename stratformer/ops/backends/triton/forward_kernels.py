@@ -5,7 +5,14 @@
 import triton
 import triton.language as tl
 
-from stratformer.ops.backends.triton.tiles import dropout_factors, mix, open_queries, open_tile
+from stratformer.ops.backends.triton.tiles import dropout_factors, item_and_head, mix, open_queries, open_tile
+
+
+@triton.jit
+def empty_softmax(c):
+    """Each query's largest logit, sum of weights and weighted sum of values, before its first key."""
+    peak = tl.full((c.BQ,), -float("inf"), tl.float32)
+    return peak, tl.full((c.BQ,), 0.0, tl.float32), tl.full((c.BQ, c.BDV), 0.0, tl.float32)
 
 
 @triton.jit
@@ -34,15 +41,11 @@ def partial_addresses(a, c, partials, slot, head):
 
 @triton.jit
 def forward_kernel(a, c, work, partials, out, lse):
-    """One program per work item and head. Heads vary slowest, so that neighbours share tables in the cache."""
-    program = tl.program_id(0).to(tl.int64)
-    item = program % work.size
-    head = program // work.size
+    """One program per work item and head."""
+    item, head = item_and_head(work)
     if item < tl.load(work.used):
         queries = open_queries(a, c, work, item, head)
-        peak = tl.full((c.BQ,), -float("inf"), tl.float32)
-        total = tl.full((c.BQ,), 0.0, tl.float32)
-        weighted = tl.full((c.BQ, c.BDV), 0.0, tl.float32)
+        peak, total, weighted = empty_softmax(c)
         start = queries.begin
         while start < queries.end:
             tile = open_tile(a, c, queries, start, head)
@@ -70,15 +73,11 @@ def forward_kernel(a, c, work, partials, out, lse):
 @triton.jit
 def merge_kernel(a, c, work, partials, out, lse):
     """`work` lists the items of split groups only. A tile's first span folds in the others, in order."""
-    program = tl.program_id(0).to(tl.int64)
-    slot = program % work.size
-    head = program // work.size
+    slot, head = item_and_head(work)
     if slot < tl.load(work.used):
         queries = open_queries(a, c, work, slot, head)
         if queries.begin == 0:
-            peak = tl.full((c.BQ,), -float("inf"), tl.float32)
-            total = tl.full((c.BQ,), 0.0, tl.float32)
-            weighted = tl.full((c.BQ, c.BDV), 0.0, tl.float32)
+            peak, total, weighted = empty_softmax(c)
             start = queries.begin
             while start < queries.key_count:
                 peak_at, total_at, weighted_at = partial_addresses(a, c, partials, slot, head)

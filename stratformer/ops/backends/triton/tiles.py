@@ -47,6 +47,13 @@ class Tile(NamedTuple):
 
 
 @triton.jit
+def item_and_head(work):
+    """This program's work. Heads vary slowest, so that neighbouring programs share tables in the cache."""
+    program = tl.program_id(0).to(tl.int64)
+    return program % work.size, program // work.size
+
+
+@triton.jit
 def load_rows(source, rows, live, head, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """[rows, BLOCK] of one head of a strided [N, H, WIDTH] tensor, zero where there is nothing."""
     channel = tl.arange(0, BLOCK)[None, :]
