@@ -30,7 +30,7 @@ _NAMES = dict(
 
 
 class _Scan(NamedTuple):
-    count: int  # type: ignore[assignment]
+    rows: int
     system: str
     flag: str | None  # the field that marks invalid points
     fields: dict[str, np.dtype]
@@ -45,7 +45,7 @@ class E57Reader(CloudReader):
             raise InputError("E57 files need the package pye57. Install it with: pip install pye57")
         with self._open() as image:
             self._scans = [_describe(node) for node in _scan_nodes(image)]
-            promised, size = sum(scan.count for scan in self._scans), path.stat().st_size
+            promised, size = sum(scan.rows for scan in self._scans), path.stat().st_size
             if promised > 8 * size:
                 raise truncated(f"{promised:,} points", f"{size:,} bytes")
             self.num_points = sum(map(_count_valid, [image] * len(self._scans), _scan_nodes(image), self._scans))
@@ -73,7 +73,7 @@ class E57Reader(CloudReader):
         with self._open() as image:
             for index, (node, scan) in enumerate(zip(_scan_nodes(image), self._scans, strict=True)):
                 names = [*_SYSTEMS[scan.system], *scan.fields, *filter(None, [scan.flag])]
-                for block in _blocks(image, node, names, min(size, scan.count)):
+                for block in _blocks(image, node, names, min(size, scan.rows)):
                     valid = block[scan.flag] == 0 if scan.flag else slice(None)
                     xyz, fields = _posed(scan, {name: values[valid] for name, values in block.items()})
                     if len(xyz):
@@ -139,11 +139,11 @@ def _count_valid(image: Any, node: Any, scan: _Scan) -> int:
     """Decodes one field, which also shows at once whether the scan has as many points as it says."""
     name = scan.flag or _SYSTEMS[scan.system][0]
     held = valid = 0
-    for block in _blocks(image, node, [name], min(CHUNK_POINTS, scan.count)):
+    for block in _blocks(image, node, [name], min(CHUNK_POINTS, scan.rows)):
         held += len(block[name])
         valid += int((block[name] == 0).sum()) if scan.flag else len(block[name])
-    if held < scan.count:
-        raise truncated(f"{scan.count:,} points in a scan", f"{held:,}")
+    if held < scan.rows:
+        raise truncated(f"{scan.rows:,} points in a scan", f"{held:,}")
     return valid
 
 

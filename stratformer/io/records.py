@@ -50,7 +50,7 @@ def read_header(path: Path, last_line: bytes) -> tuple[list[str], int]:
 def body_lines(path: Path, offset: int, header_lines: int) -> Iterator[tuple[int, str]]:
     """The lines after a header that hold something, with their numbers."""
     with path.open(encoding="latin-1") as stream:
-        stream.buffer.seek(offset)
+        stream.seek(offset)  # one byte a character, so positions are byte offsets
         for number, line in enumerate(stream, header_lines + 1):
             if content := line.partition("#")[0].strip(" \t\n\0\x1a"):
                 yield number, content

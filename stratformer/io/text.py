@@ -148,10 +148,10 @@ def write_text(stream: BinaryIO, source: CloudReader, chunks: Iterator[PointClou
         separator = template.layout.separator
     tables = (_text_columns(chunk, template._xyz_names if template else "xyz") for chunk in chunks)
     first = next(tables)
-    implied: list[list[str]] = {".xyz": [[]], ".pts": [[], ["intensity"]]}.get(suffix, [])
+    implied = (suffix, *list(first)[3:]) in ((".xyz",), (".pts",), (".pts", "intensity"))
     if suffix == ".pts":
         stream.write(f"{source.num_points}\n".encode())
-    if list(first)[3:] not in implied or not source.num_points or (template and template.layout.header):
+    if not implied or not source.num_points or (template and template.layout.header):
         names = [name if re.fullmatch(r"[\w.:-]+", name) else records.quoted(name) for name in first]
         stream.write(f"{'//' if suffix == '.pts' else ''}{separator.join(names)}\n".encode("utf-8", "replace"))
     for columns in chain([first], tables):

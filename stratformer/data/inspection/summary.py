@@ -107,7 +107,7 @@ def summarise(
     patch, sample, rng = _Patch(), [], np.random.default_rng(0)
     for chunk in reader.chunks():
         finite = np.isfinite(chunk.xyz).all(axis=1)
-        points = chunk if finite.all() else chunk.select(finite)
+        points = chunk if finite.all() else chunk.select(np.flatnonzero(finite))
         if len(points):
             summary.add(points, label_fields, instance_fields)
             patch.add(points.xyz)
