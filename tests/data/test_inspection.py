@@ -63,7 +63,11 @@ def test_a_folder_without_a_split_becomes_an_experiment_that_trains(tmp_path):
 
 def test_lengths_follow_the_unit_and_steps_the_amount_of_data(tmp_path):
     metres, feet = (inspect(survey(tmp_path / name, unit)) for name, unit in (("m", 1), ("ft", 0.3048)))
-    for length in (lambda data: data["voxel_size"], lambda data: float(data["features"][-1].partition(":")[2])):
+
+    def radius(data):
+        return next(float(name.removeprefix("height:")) for name in data["features"] if name.startswith("height:"))
+
+    for length in (lambda data: data["voxel_size"], radius):
         assert length(feet["data"]) * 0.3048 == pytest.approx(length(metres["data"]), rel=0.1)  # two digits each
     assert [entry["name"] for entry in metres["data"]["classes"]] == ["ground", "building", "water"]
     more = inspect(survey(tmp_path / "more", names=range(12)))
