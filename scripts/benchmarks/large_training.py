@@ -18,7 +18,7 @@ from pathlib import Path
 
 
 def train(title: str, root: Path, scratch: Path, overrides: list[str]) -> float:
-    """Prints the figures of one run in a process of its own, and returns its median seconds per step, loading included."""
+    """Prints the figures of a run in a process of its own. Returns its median step in seconds, loading included."""
     with tempfile.TemporaryDirectory(dir=scratch) as run_dir:
         settings = [f"data.root={root}", f"run_dir={run_dir}", "logger=csv", "trainer.max_steps=100", *overrides]
         command = [sys.executable, "-m", "stratformer", "train", "experiment=lidar", *settings]
