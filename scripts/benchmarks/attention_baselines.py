@@ -48,7 +48,12 @@ def padded_sdpa(pattern: AttentionPattern) -> Attend:
     """Groups gathered and padded to the largest, with a key mask and no tables."""
     padded = _PaddedGroups(pattern)
     mask = padded.real_keys[:, None, None]
-    return lambda q, k, v: padded.unpad(F.scaled_dot_product_attention(*padded.pad(q, k, v), mask))
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = padded.pad(q, k, v)
+        return padded.unpad(F.scaled_dot_product_attention(q, k, v, mask))
+
+    return attend
 
 
 def flex_attention(pattern: AttentionPattern) -> Attend:
@@ -79,8 +84,8 @@ def flex_attention(pattern: AttentionPattern) -> Attend:
     compiled, restore = torch.compile(flex_attention, dynamic=False), queries.argsort()
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        gathered = (x.index_select(0, rows).transpose(0, 1)[None] for x, rows in ((q, queries), (k, keys), (v, keys)))
-        return compiled(*gathered, block_mask=mask)[0].transpose(0, 1).index_select(0, restore)
+        q, k, v = (x.index_select(0, rows).transpose(0, 1)[None] for x, rows in ((q, queries), (k, keys), (v, keys)))
+        return compiled(q, k, v, block_mask=mask)[0].transpose(0, 1).index_select(0, restore)
 
     return attend
 

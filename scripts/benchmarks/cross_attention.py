@@ -43,8 +43,8 @@ def _compare(work: str, masks: list[Tensor], device: str) -> list[Comparison]:
         torch.autograd.grad(out, inputs, upstream)
         return out.detach()
 
-    def sdpa(bias: Tensor, *qkv: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(*qkv, bias).transpose(1, 2).flatten(0, 1)
+    def sdpa(bias: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(0, 1)
 
     def loop(*qkv: Tensor) -> Tensor:
         return torch.cat([sdpa(bias, *qkv[3 * scene : 3 * scene + 3]) for scene, bias in enumerate(biases)])

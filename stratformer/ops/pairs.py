@@ -26,7 +26,7 @@ def pair_scores(
 
 
 def pair_softmax(scores: Tensor, pattern: AttentionPattern, *, backend: str = "auto") -> Tensor:
-    """The softmax of scores [pairs, H] over each query's pairs. -inf hides a pair; a query with none left gets zeros."""
+    """The softmax of scores [pairs, H] over each query's pairs. -inf hides a pair; if all are hidden, all get 0."""
     _check_pair_values("scores", scores, pattern, "H")
     weights = _pair_ops.softmax(pattern._to_group_order(scores), *_groups(pattern, backend))
     return pattern._to_caller_order(weights)
