@@ -135,9 +135,8 @@ class PasteObjects:
         centre = np.append(xyz[:, :2].mean(0), xyz[:, 2].min())
         seen_from, seen_at = (np.arctan2(xy[1], xy[0]) if self.single_view else 0.0 for xy in (centre, destination))
         # With x along the line of sight, a mirror in y leaves the same side facing the sensor.
-        size = (
-            rng.uniform(*self.scale) * rng.uniform(1 - self.stretch, 1 + self.stretch, 3) * [1, rng.choice([-1, 1]), 1]
-        )
+        size = rng.uniform(self.scale[0], self.scale[1]) * rng.uniform(1 - self.stretch, 1 + self.stretch, 3)
+        size[1] *= rng.choice([-1, 1])
         turn = seen_at + np.radians(rng.uniform(-self.spin, self.spin))
         upright = (xyz - centre) @ (_about_z(turn) @ np.diag(size) @ _about_z(-seen_from)).T
         tilt = np.radians(rng.uniform(0, self.tilt)) if rng.random() < self.leaning else 0.0

@@ -86,4 +86,15 @@ class PanopticSegmenter(nn.Module):
         # The geometry's copy of the offsets is int64, and torch.compile does not tie its length to other sizes.
         batch = replace(batch, offsets=pyramid.levels[0].offsets)
         decoded = self.decoder(batch, features, pyramid, thing_probability)
-        return PanopticOutput(logits, *decoded, batch.xyz, batch.offsets, self.thing_classes, self.backbone.voxel_size)
+        return PanopticOutput(
+            logits,
+            decoded.predictions,
+            decoded.used,
+            decoded.seeds,
+            decoded.centres,
+            decoded.segments,
+            batch.xyz,
+            batch.offsets,
+            self.thing_classes,
+            self.backbone.voxel_size,
+        )
