@@ -92,7 +92,7 @@ class _Room(Scene):
         instances = np.repeat(np.cumsum([label >= _TABLE for label, _ in parts]) - 1, sizes)
         colour = np.repeat([_shade(label, rng) for label, _ in parts], sizes, axis=0) + rng.normal(0, 0.02, xyz.shape)
         red, green, blue = (colour.clip(0, 1) * 255).astype(np.uint8).T
-        fields = {"label": labels.astype(np.uint8), "instance": instances.astype(np.int16)}
+        fields: dict[str, np.ndarray] = {"label": labels.astype(np.uint8), "instance": instances.astype(np.int16)}
         return PointCloud(xyz + rng.normal(0, _NOISE, xyz.shape), {"red": red, "green": green, "blue": blue, **fields})
 
 

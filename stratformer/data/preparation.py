@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -58,7 +59,7 @@ def write_blocks(scene: Scene, preprocessing: Preprocessing, classes: ClassMap, 
             for block, voxels in _blocks(part, preprocessing, anchor):
                 stream.write(_bytes(block))
                 index.append(_describe(block, voxels, len(classes)))
-    columns = {name: np.array([row[name] for row in index]) for name in index[0]}
+    columns: dict[str, Any] = {name: np.array([row[name] for row in index]) for name in index[0]}
     np.savez(folder / BLOCKS_FILE, layout=glimpse[:0], spacing=np.median(spacings), **columns)
 
 

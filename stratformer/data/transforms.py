@@ -97,7 +97,7 @@ class Scale(Transform):
     factor: Sequence[float] = _interval(0.9, 1.1)
 
     def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
-        return replace(points, xyz=points.xyz * rng.uniform(*self.factor))
+        return replace(points, xyz=points.xyz * rng.uniform(self.factor[0], self.factor[1]))
 
 
 @dataclass(frozen=True)
