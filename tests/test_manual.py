@@ -28,9 +28,9 @@ def lay_out_real_scans(shared):
         "survey/train": "lidarhd/train/town_nw.laz",
         "survey/val": "lidarhd/val/forest.laz",
         "survey/test": "lidarhd/val/forest.laz",
-        "mosd/train": "mosd/train/learn00.ply",
-        "mosd/val": "mosd/val/learn14.ply",
-        "mosd/test": "mosd/val/learn15.ply",
+        "DIR/train": "mosd/train/learn00.ply",
+        "DIR/val": "mosd/val/learn14.ply",
+        "DIR/test": "mosd/val/learn15.ply",
     }.items():
         Path(target).mkdir(parents=True, exist_ok=True)
         shutil.copyfile(shared / "data" / source, Path(target, Path(source).name))

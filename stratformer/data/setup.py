@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from stratformer._settings import reject_unknown
 from stratformer.data.augmentation import Augmentations
 from stratformer.data.cache import Cache, open_cache
 from stratformer.data.classes import ClassMap
@@ -51,7 +52,7 @@ def open_dataset(description: Mapping[str, Any], root: str | Path | None) -> Sce
     known = list(inspect.signature(dataset_class).parameters)[1:]
     # A config that extends another kind's inherits that kind's unset options.
     options = {key: value for key, value in options.items() if key in known or value is not None}
-    _refuse_unknown(options, known, "data.dataset")
+    reject_unknown(options, known, "data.dataset.")
     return dataset_class(root, **options)
 
 
@@ -60,7 +61,7 @@ class DataSetup:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         known = [*_OWN_KEYS, *(setting.name for part in (Preprocessing, Sampling) for setting in fields(part))]
-        _refuse_unknown(config, known, "data")
+        reject_unknown(config, known, "data.")
         self.config = {"dataset": {"kind": "folder"}, **config}
         self.dataset = open_dataset(self.config["dataset"], config.get("root"))
         self.classes = _class_map(config, self.dataset)
@@ -185,9 +186,3 @@ def _arguments(part: type, config: Mapping[str, Any]) -> dict[str, Any]:
         if setting.default is MISSING and config.get(setting.name) is None:
             raise InputError(f"data.{setting.name} is not set. `stratformer inspect DIR` proposes a value.")
     return {setting.name: config[setting.name] for setting in fields(part) if setting.name in config}
-
-
-def _refuse_unknown(given: Mapping[str, Any], known: Sequence[str], group: str) -> None:
-    for key in given:
-        if key not in known:
-            raise InputError(f"Unknown setting {group}.{key}. Choose from {', '.join(known)}.")

@@ -7,6 +7,7 @@ from typing import Any
 import hydra.utils
 from torch import nn
 
+from stratformer._settings import reject_unknown
 from stratformer.data.classes import ClassMap
 from stratformer.data.setup import DataSetup
 from stratformer.errors import InputError
@@ -15,7 +16,7 @@ from stratformer.inference.instances import InstanceSettings
 from stratformer.inference.scores import EvaluationSettings
 from stratformer.inference.tiling import Tiling
 from stratformer.models.panoptic import PanopticSegmenter
-from stratformer.training.settings import Config, expect, reject_unknown
+from stratformer.training.settings import Config, expect
 
 
 def instantiate(section: Config, key: str, *positional: Any, **given: Any) -> Any:

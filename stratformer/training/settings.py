@@ -1,16 +1,15 @@
 """The typed sections of a training config. Defaults live in configs/; here values are checked."""
 
-import difflib
 import math
 import multiprocessing
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, cast
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from stratformer._settings import require_choice
+from stratformer._settings import reject_unknown, require_choice
 from stratformer.errors import InputError
 
 Config = Mapping[str, Any]
@@ -186,15 +185,6 @@ def typed(schema: type[T], section: Config, prefix: str) -> T:
     if missing := OmegaConf.missing_keys(node):
         raise InputError(f"The setting {prefix}{min(missing)} is missing.")
     return schema(**cast(dict[str, Any], OmegaConf.to_container(node)))
-
-
-def reject_unknown(section: Collection[str], known: Collection[str], prefix: str) -> None:
-    """Refuse a key that nothing would read: Hydra accepts any key from an experiment file or after `+`."""
-    for key in section:
-        if key not in known:
-            near = difflib.get_close_matches(str(key), known, n=1)
-            hint = f"Did you mean '{prefix}{near[0]}'?" if near else f"The settings there are {', '.join(known)}."
-            raise InputError(f"There is no setting '{prefix}{key}'. {hint}")
 
 
 def expect(valid: bool, key: str, value: object, expected: str) -> None:

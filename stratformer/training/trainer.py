@@ -11,12 +11,12 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEn
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from stratformer._settings import require_choice
+from stratformer._settings import reject_unknown, require_choice
 from stratformer.errors import InputError
 from stratformer.training.build import check_arguments, locate
 from stratformer.training.ranks import launched_layout
 from stratformer.training.run_folder import AtomicCheckpointIO
-from stratformer.training.settings import Config, lightning_arguments, reject_unknown
+from stratformer.training.settings import Config, lightning_arguments
 
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")  # the "true" half precisions would round the coordinates too
 

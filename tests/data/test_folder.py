@@ -108,7 +108,7 @@ def test_a_class_may_claim_a_noise_code(root):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"voxel": 1}, r"Unknown setting data\.voxel\."),
+        ({"voxel": 1}, r"no setting 'data\.voxel'\. Did you mean 'data\.voxel_size'"),
         ({"voxel_size": None}, r"data\.voxel_size is not set"),
         ({"classes": None}, r"data\.classes is not set"),
         ({"crop_points": 0}, r"data\.crop_points"),
