@@ -20,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 from stratformer.errors import InputError
 
 # Hydra's grammar rejects or rewrites many characters that paths hold, so the values of these keys never reach it.
-PATH_KEYS = ("data.root", "run_dir", "checkpoint", "init_from")
+PATH_KEYS = ("data.root", "data.cache_dir", "run_dir", "checkpoint", "init_from")
 
 _CONFIG_PACKAGE = "stratformer.configs"
 _OWN_EXPERIMENT = "_file"

@@ -85,7 +85,7 @@ class Cache:
 def open_cache(scenes: Sequence[Scene], settings: Any, cache_dir: str | None) -> Iterator[Cache]:
     """Yields the cache at ``cache_dir``; without one, the user's cache, or a temporary one if the scenes are small."""
     if cache_dir is not None:
-        yield Cache(Path(cache_dir).expanduser().absolute(), settings)
+        yield Cache(Path(str(cache_dir)).expanduser().absolute(), settings)
     elif sum(status.st_size for scene in scenes for status in _statuses(scene)) > _UNCACHED_BYTES:
         base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
         yield Cache(Path(base) / "stratformer", settings)

@@ -28,6 +28,9 @@ def instantiate(section: Config, key: str, *positional: Any, **given: Any) -> An
     target = locate(section, key)
     arguments = {name: value for name, value in section.items() if name != "_target_"}
     check_arguments(target, arguments, key)
+    for name, parameter in inspect.signature(target).parameters.items():
+        if name in arguments and parameter.annotation in (float, "float"):
+            expect(isinstance(arguments[name], int | float), f"{key}.{name}", arguments[name], "a number")
     return target(*positional, **{**arguments, **given})
 
 

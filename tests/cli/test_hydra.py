@@ -24,8 +24,8 @@ def printed_config(capsys, *overrides):
 @settings(max_examples=15)
 @given(st.lists(st.sampled_from(PIECES), min_size=4, max_size=12).map(lambda pieces: "x" + "".join(pieces)))
 def test_any_path_arrives_as_typed(path):
-    config = compose("train", [f"data.root={path}", f"run_dir={path}"])
-    assert config.data.root == config.run_dir == path
+    config = compose("train", [f"data.root={path}", f"data.cache_dir={path}", f"run_dir={path}"])
+    assert config.data.root == config.data.cache_dir == config.run_dir == path
 
 
 @pytest.mark.parametrize(("typed", "meant"), [("2024_01", "2024_01"), ("'a,b'", "a,b"), ("null", None)])

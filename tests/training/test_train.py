@@ -165,6 +165,7 @@ def test_mixed_precision_follows_full_precision(tmp_path):
         (["+optimiser.lr=0.1"], "Did you mean 'optimizer'"),
         (["+schedule.warm_up=3"], "Did you mean 'schedule.warmup'"),
         (["+loss.smoothing=0.1"], "loss.label_smoothing"),
+        (["loss.lovasz_weight=high"], "loss.lovasz_weight must be a number"),
         (["experiment=demmo"], "Did you mean 'demo'"),
         (["experiment=missing.yaml"], "missing.yaml does not exist"),
         (["logger=cvs"], "csv"),
