@@ -76,7 +76,12 @@ class ClassMap:
         return {"classes": classes, "ignore": list(self.ignore)}
 
     def encode(self, codes: np.ndarray, source: str) -> np.ndarray:
-        """Returns the int64 class index of each code, -1 if it is ignored. Errors name ``source``."""
+        """Returns the int64 class index of each code, -1 if it is ignored. Errors name ``source``.
+
+        NaN, which some programs write for unlabelled points, is ignored if the code -1 is.
+        """
+        if codes.dtype.kind == "f" and IGNORED in self.ignore:
+            codes = np.where(np.isnan(codes), IGNORED, codes)
         table = {code: index for index, own in enumerate(self.codes) for code in own}
         table.update(dict.fromkeys(self.ignore, IGNORED))
         known = np.array(sorted(table))
@@ -88,6 +93,7 @@ class ClassMap:
             raise InputError(
                 f"{source}: label {shown} is outside the class map, which knows {_abridged(known.tolist())}. "
                 "Add it to a class in data.classes, or to data.ignore."
+                + (" There, -1 stands for nan." if np.isnan(strangers).any() else "")
             )
         return np.array([table[code] for code in known], dtype=np.int64)[position]
 

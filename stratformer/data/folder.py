@@ -76,13 +76,26 @@ class FolderDataset(SceneDataset):
             raise InputError(f"The {split} split is empty: data.dataset.splits.{split} lists no files.")
         files = []
         for entry in self._splits[split]:
-            # A name with brackets is taken literally if such a file exists.
-            matches = [entry] if (root / entry).exists() else glob.glob(entry, root_dir=root, recursive=True)
-            if not matches:
-                raise InputError(f"data.dataset.splits.{split} lists '{entry}', which matches nothing in {root}.")
-            for path in (root / match for match in matches):
+            if (path := root / entry).exists():  # a name with brackets is taken literally if such a file exists
                 files += _clouds_below(path, split) if path.is_dir() else [path]
+            elif matches := _clouds_matching(root, entry):
+                files += matches
+            else:
+                raise InputError(
+                    f"data.dataset.splits.{split} lists '{entry}', which matches nothing in {root} that is a scan."
+                )
         return files
+
+
+def _clouds_matching(root: Path, pattern: str) -> list[Path]:
+    """Like a folder, a pattern passes over the files that accompany scans, such as .lax and .prj."""
+    clouds = []
+    for path in (root / match for match in glob.glob(pattern, root_dir=root, recursive=True)):
+        if path.is_dir():
+            clouds += files_below(path)[0]
+        elif path.suffix.lower() in READABLE_SUFFIXES:
+            clouds.append(path)
+    return clouds
 
 
 def _clouds_below(folder: Path, split: str) -> list[Path]:

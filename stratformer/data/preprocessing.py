@@ -54,6 +54,10 @@ class Preprocessing:
             raise InputError(f"data.voxel_size must be a positive length, not {self.voxel_size!r}.")
         if not isinstance(self.features, (list, tuple)) or not self.features:
             raise InputError(f"data.features must be a list such as [colour] or [constant], not {self.features!r}.")
+        for setting in ("label_field", "instance_field", "superpoint_field"):
+            name = getattr(self, setting)
+            if not isinstance(name, str) and (name is not None or setting == "label_field"):
+                raise InputError(f"data.{setting} must be the name of a field, not {name!r}.")
         object.__setattr__(self, "features", tuple(self.features))
         object.__setattr__(self, "noise_codes", as_codes(self.noise_codes, "data.noise_codes"))
         if isinstance(self.up_axis, list):
@@ -112,7 +116,7 @@ class Preprocessing:
             found["superpoints"] = as_ids(self._annotation("superpoint_field", cloud, source), source, "superpoint")
         if classes is None:
             return found
-        labels = found["labels"] = classes.encode(self._annotation("label_field", cloud, source), source)
+        labels = found["labels"] = _labels(self._annotation("label_field", cloud, source), cloud.xyz, classes, source)
         if self.instance_field is not None:
             ids = as_ids(self._annotation("instance_field", cloud, source), source, "instance")
             # Many data sets number their objects per class, so an object is a pair of id and class.
@@ -194,10 +198,20 @@ class Preprocessing:
         return scalar_field(cloud, name, source)
 
 
+def _labels(codes: np.ndarray, xyz: np.ndarray, classes: ClassMap, source: str) -> np.ndarray:
+    """Encodes the codes. Rows without a position, such as a depth image's empty pixels, may hold any filler."""
+    if np.isfinite(xyz).all():
+        return classes.encode(codes, source)
+    meant = np.isfinite(xyz).all(axis=1) | np.isin(codes, [code for own in classes.codes for code in own])
+    labels = np.full(len(codes), IGNORED, dtype=np.int64)
+    labels[meant] = classes.encode(codes[meant], source)
+    return labels
+
+
 def as_ids(values: np.ndarray, source: str, what: str) -> np.ndarray:
-    """Casts ids to int64. Some programs store them as floats, with NaN for none."""
+    """Casts ids to int64. Some programs store them as floats, with NaN or the largest float for none."""
     if values.dtype.kind == "f":
-        values = np.where(np.isfinite(values), values, IGNORED)
+        values = np.where(np.abs(values) < np.float64(2**63), values, IGNORED)
         if (fractional := values != np.rint(values)).any():
             raise InputError(
                 f"{source}: {what} ids must be whole numbers, but one is {values[fractional][0]}. "

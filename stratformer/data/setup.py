@@ -40,6 +40,7 @@ DATASET_KINDS = {
     "pointcept": "stratformer.data.benchmarks.pointcept:PointceptDataset",
 }
 _OWN_KEYS = ("root", "dataset", "classes", "ignore", "augment", "cache_dir")
+_MAX_SPACING_VOXELS = 5
 
 
 def open_dataset(description: Mapping[str, Any], root: str | Path | None) -> SceneDataset:
@@ -94,6 +95,7 @@ class DataSetup:
         for split, scenes in held_out.items():
             self._survey(split, scenes)
         prepared = [scene for _, scene in results if scene is not None]
+        _check_units(prepared, self.preprocessing.voxel_size)
         return TrainingSet(prepared, self.classes, self.preprocessing, self._sampling, self._augmentations, seed)
 
     def validation(self, max_points: int | None = None) -> Validation:
@@ -156,6 +158,17 @@ class DataSetup:
             log.warning("%d %s scene(s) have %s, such as %s.", len(locations), split, problem, locations[0])
         if left_out := sum(survey.rows - survey.points for survey in surveys):
             log.info("%d non-finite, withheld or noise point(s) of the %s split are left out.", left_out, split)
+
+
+def _check_units(scenes: Sequence[PreparedScene], voxel_size: float) -> None:
+    """Warns of data in another unit than the experiment's, on which a run would end normally and learn little."""
+    spacing = np.median([scene.spacing for scene in scenes])
+    width = max(np.subtract(scene.survey.high["xyz"], scene.survey.low["xyz"])[:2].max() for scene in scenes)
+    if spacing > _MAX_SPACING_VOXELS * voxel_size or width < voxel_size:
+        log.warning(
+            f"data.voxel_size={voxel_size:g} does not suit scans that are up to {width:.3g} wide, with points "
+            f"{spacing:.3g} apart. Are they in another unit? `stratformer inspect DIR` fits all lengths to the data."
+        )
 
 
 def _class_map(config: Mapping[str, Any], dataset: SceneDataset) -> ClassMap:

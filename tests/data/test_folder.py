@@ -111,6 +111,8 @@ def test_a_class_may_claim_a_noise_code(root):
         ({"voxel": 1}, r"no setting 'data\.voxel'\. Did you mean 'data\.voxel_size'"),
         ({"voxel_size": None}, r"data\.voxel_size is not set"),
         ({"classes": None}, r"data\.classes is not set"),
+        ({"label_field": None}, r"data\.label_field must be the name"),
+        ({"instance_field": 7}, r"data\.instance_field must be the name"),
         ({"crop_points": 0}, r"data\.crop_points"),
         ({"crop_shape": "ball"}, "column or sphere"),
         ({"classes": ["a"], "instance_field": "instance"}, "thing: true"),
@@ -136,3 +138,34 @@ def test_demo_rooms_have_every_class_and_train_like_their_files(tmp_path):
         assert set(one.labels) == set(range(5))
         np.testing.assert_array_equal(one.instances >= 0, np.isin(one.labels, DemoDataset.classes.things))
         assert one.instances.max() >= 2
+
+
+def test_patterns_pass_over_the_files_that_accompany_scans(root):
+    (root / "train/a.lax").write_bytes(b"index")
+    (root / "train/logs").mkdir()
+    assert names(root, "train", splits={"train": "train/*"}) == ["a", "b"]
+
+
+def test_nan_labels_can_be_ignored_as_the_message_says(root):
+    cloud = field_scan(400)
+    cloud.fields["label"] = np.where(np.arange(400) < 30, np.nan, cloud.fields["label"])
+    write_cloud(root / "train/a.ply", cloud)
+    with pytest.raises(InputError, match=r"a\.ply: label nan.*-1 stands for nan"):
+        setup_for(root).prepare(0)
+    assert sum(setup_for(root, ignore=[-1]).prepare(0).statistics["label_counts"]) == 770
+
+
+def test_the_largest_float_is_no_instance_id(root):
+    setup = setup_for(root, instance_field="instance")
+    cloud = PointCloud(np.eye(3), {"label": np.full(3, 4), "instance": np.array([1, np.finfo(float).max, np.inf])})
+    with np.errstate(invalid="raise"):
+        assert (setup.preprocessing.select(cloud, "trees", setup.classes).instances >= 0).tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize(("unit", "suits"), [(1, True), (1e3, False), (1e-5, False)])
+def test_scans_in_another_unit_are_reported(tmp_path, caplog, unit, suits):
+    cloud = field_scan(400)
+    for split in ("train", "val"):
+        write_cloud(tmp_path / split / "a.ply", PointCloud(cloud.xyz * unit, cloud.fields))
+    setup_for(tmp_path).prepare(0)
+    assert ("another unit" not in caplog.text) == suits

@@ -4,6 +4,7 @@ import yaml
 
 from stratformer.cli.main import main
 from stratformer.data.inspection.labels import parse_classes
+from stratformer.data.setup import open_dataset
 from stratformer.errors import InputError
 from stratformer.io import PointCloud, write_cloud
 
@@ -141,3 +142,46 @@ def test_class_maps_in_several_spellings(words):
 def test_a_class_map_that_cannot_be_read_shows_an_example():
     with pytest.raises(InputError, match="ground=2"):
         parse_classes(["ground=two"])
+
+
+def test_a_split_by_file_does_not_hide_the_test_folder_of_another_site(tmp_path):
+    dataset = inspect(survey(tmp_path / "scans"))["data"]["dataset"]
+    other = survey(tmp_path / "other", names=["test/far"])
+    assert [scene.name for scene in open_dataset(dataset, other).scenes("test")] == ["far"]
+
+
+def test_empty_pixels_and_unlabelled_points_do_not_stop_training(tmp_path):
+    for seed in range(2):
+        xyz, codes, _ = yard(seed, 1000)
+        codes = codes.astype(np.float32)
+        xyz[:50], codes[:50], codes[50:80] = np.nan, 255, np.nan
+        write_cloud(tmp_path / f"scans/{seed}.pcd", PointCloud(xyz, {"label": codes}))
+    assert inspect(tmp_path / "scans")["data"]["ignore"] == [-1]
+    assert list(train(tmp_path / "scans.yaml", tmp_path / "run")["iou"]) == ["class 2", "class 6"]
+
+
+def test_labels_and_ids_may_be_column_vectors(tmp_path):
+    (tmp_path / "scans").mkdir()
+    xyz, codes, instance = yard(0)
+    np.savez(tmp_path / "scans/a.npz", xyz=xyz, label=codes[:, None], instance=instance[:, None])
+    data = inspect(tmp_path / "scans")["data"]
+    assert (data["label_field"], data["instance_field"]) == ("label", "instance")
+
+
+def test_a_file_of_zeros_is_used_if_zero_is_a_class(tmp_path):
+    folder = survey(tmp_path / "scans", names=("train/a", "val/b"))
+    write_cloud(folder / "train/plain.laz", PointCloud(yard(5)[0], {"classification": np.zeros(3000, np.uint8)}))
+    assert inspect(folder)["data"]["dataset"]["splits"] == {"train": ["train/a.laz"]}
+    assert inspect(folder, "--classes", "background=0,2", "roof=6")["data"]["dataset"]["splits"] is None
+
+
+def test_an_id_of_zero_on_both_stuff_and_things_is_reported(tmp_path, capsys):
+    folder = objects(tmp_path / "scans", lambda xyz: xyz, none=0)
+    xyz, codes, instance = yard(2)
+    write_cloud(folder / "mixed.ply", PointCloud(xyz, {"label": codes, "instance": instance.clip(min=0)}))
+    inspect(folder, "--classes", "ground=2", "box=6")
+    assert "Make it -1 in: mixed.ply." in capsys.readouterr().out
+
+
+def test_class_names_in_a_map_by_code_may_be_numbers():
+    assert parse_classes(["{2: 10, 6: 20}"]).names == ("10", "20")

@@ -141,13 +141,17 @@ def _fit_to_classes(data: dict[str, Any], classes: ClassMap) -> None:
 
 
 def _listed_splits(findings: Findings) -> dict[str, list[str]] | None:
-    """None if the folders train/, val/ and test/ hold exactly the files to use."""
-    listed = {split: [file.name for file in members] for split, members in findings.splits.items()}
-    in_place = all(name.startswith(f"{split}/") for split, names in listed.items() for name in names)
+    """The files of the splits whose folders do not hold exactly the files to use, or None if all do.
+
+    The lists end up in the checkpoint, where they would hide the same split of any other data folder.
+    """
     present = [*(file.name for file in findings.files), *findings.unreadable, *findings.passed_over]
-    if in_place and sum(name.startswith(("train/", "val/", "test/")) for name in present) == len(findings.used):
-        return None
-    return listed | {"test": listed.get("test", [])}
+    listed = {}
+    for split in ("train", "val", "test"):
+        names = [file.name for file in findings.splits.get(split, [])]
+        if set(names) != {name for name in present if name.startswith(f"{split}/")}:
+            listed[split] = names
+    return listed or None
 
 
 def _class_entries(classes: ClassMap) -> list[dict[str, Any]]:

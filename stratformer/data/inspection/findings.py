@@ -91,7 +91,7 @@ def inspect_folder(
     try:
         _check_coordinates(findings)
         findings.label_field = _choose_label_field(findings, label_fields)
-        _split(findings, _usable_files(findings))
+        _split(findings, _usable_files(findings, classes))
         _choose_classes(findings, classes, instance_field)
         _check_splits(findings)
     except InputError as error:
@@ -144,9 +144,10 @@ def _choose_label_field(findings: Findings, candidates: Sequence[str]) -> str:
     )
 
 
-def _usable_files(findings: Findings) -> list[FileSummary]:
+def _usable_files(findings: Findings, given: ClassMap | None) -> list[FileSummary]:
     files = [file for file in findings.files if file.shape.spacing]
-    never_classified = {0} if findings.is_asprs else set()
+    zero_is_a_class = given is not None and any(0 in codes for codes in given.codes)
+    never_classified = {0} if findings.is_asprs and not zero_is_a_class else set()
     labelled = {file.name for file in files if set(total_counts(findings.labels([file]))) - never_classified}
     findings.note(
         f"Left out, without class codes in {findings.label_field!r}", (f for f in files if f.name not in labelled)
@@ -188,6 +189,17 @@ def _choose_classes(findings: Findings, given: ClassMap | None, asked_instances:
         raise InputError(f"No class has points: the training files hold the codes {sorted(total_counts(train))}.")
     findings.classes = classes
     findings.instance_field = findings.used[0].instance_field if classes.things else None
+    findings.note(
+        "Instance id 0 seems to mean none, but is on things too, where it counts as one object. Make it -1 in",
+        (file for file in findings.used if any(_mixes_zero(labels, classes) for labels in findings.labels([file]))),
+    )
+
+
+def _mixes_zero(labels: Labels, classes: ClassMap) -> bool:
+    """Whether 0 is the only instance id of a stuff class and also one of a thing class."""
+    of_things = {code for index in classes.things for code in classes.codes[index]}
+    on_stuff = any(ids == {0} for code, ids in labels.ids.items() if code not in of_things)
+    return on_stuff and any(0 in labels.ids.get(code, ()) for code in of_things)
 
 
 def _check_splits(findings: Findings) -> None:

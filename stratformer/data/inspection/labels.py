@@ -44,7 +44,8 @@ def _from_yaml(text: str) -> ClassMap:
     if isinstance(listed, Mapping):
         by_name: dict[Any, Any] = dict(listed)
         if all(isinstance(key, int) for key in listed):  # code: name
-            by_name = {name: [code for code in listed if listed[code] == name] for name in map(str, listed.values())}
+            names = {code: str(name) for code, name in listed.items()}
+            by_name = {name: [code for code in names if names[code] == name] for name in names.values()}
         listed = [{"name": name, "codes": codes} for name, codes in by_name.items()]
     return ClassMap.from_dict({"classes": listed, "ignore": content.get("ignore")})
 

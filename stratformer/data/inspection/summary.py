@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from stratformer.data.classes import IGNORED
 from stratformer.data.inspection.shape import Shape, measure_shape
 from stratformer.io import PointCloud, open_cloud
-from stratformer.structures.cloud import field_key
+from stratformer.structures.cloud import Fields, field_key
 
 MAX_CODES = 1000
 _PATCH_POINTS = 60_000
@@ -23,7 +24,7 @@ class Labels:
     """A field that holds class codes.
 
     Attributes:
-        counts: points per code.
+        counts: points per code. NaN counts as -1.
         members: per code, the points with an instance id.
         ids: per code, a few of its distinct instance ids.
     """
@@ -36,6 +37,8 @@ class Labels:
         """Counts a chunk. False if its values cannot be class codes."""
         if codes.ndim != 1 or codes.dtype.kind not in "buif":
             return False
+        if codes.dtype.kind == "f":
+            codes = np.where(np.isnan(codes), IGNORED, codes)
         distinct, counts = np.unique(codes, return_counts=True)
         if len(distinct) > MAX_CODES or not np.isfinite(distinct).all() or (distinct % 1 != 0).any():
             return False
@@ -80,7 +83,8 @@ class FileSummary:
         self.low = np.minimum(self.low, [axis.min() for axis in chunk.xyz.T])
         self.high = np.maximum(self.high, [axis.max() for axis in chunk.xyz.T])
         self.spellings = {field_key(name): name for name in chunk.fields}
-        numeric = {field_key(name): values for name, values in chunk.fields.items() if values.dtype.kind in "buif"}
+        fields = Fields({name: v[:, 0] if v.shape[1:] == (1,) else v for name, v in chunk.fields.items()})
+        numeric = {field_key(name): values for name, values in fields.items() if values.dtype.kind in "buif"}
         for key, values in numeric.items():
             self._widen(key, values)
         if chunk.has_colour:
@@ -89,7 +93,7 @@ class FileSummary:
         self.instance_field = self.spellings[single[0]] if single else None
         for name in label_fields:
             labels = self.labels.setdefault(name, Labels()) if name in chunk.fields else None
-            if labels is not None and not labels.add(chunk.fields[name], numeric[single[0]] if single else None):
+            if labels is not None and not labels.add(fields[name], numeric[single[0]] if single else None):
                 self.labels[name] = None
 
     def _widen(self, key: str, values: np.ndarray) -> None:
