@@ -2,8 +2,10 @@
 
 import multiprocessing
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
@@ -60,9 +62,25 @@ def run_ranks(work: Callable[[int, int], Result], devices: int) -> list[Result]:
     if world_size > 1 or devices == 1:
         return [work(rank, world_size)]
     threads = max(1, torch.get_num_threads() // devices)
-    with ProcessPoolExecutor(devices, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(devices, multiprocessing.get_context("spawn"), _end_with_parent) as pool:
         futures = [pool.submit(_as_rank, work, rank, devices, threads) for rank in range(devices)]
-        return [future.result() for future in futures]
+        try:
+            return [future.result() for future in futures]
+        except BrokenProcessPool as error:
+            raise ChildProcessError(
+                f"One of the {devices} processes was killed or crashed. If memory ran out, use fewer devices."
+            ) from error
+
+
+def _end_with_parent() -> None:
+    """Otherwise the ranks of a killed command would go on writing, and then hold their GPUs for ever."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _as_rank(work: Callable[[int, int], Result], rank: int, world_size: int, threads: int) -> Result:

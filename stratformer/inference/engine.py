@@ -33,11 +33,13 @@ _MOST_WORKERS = 8
 
 
 def choose_device(name: str | torch.device) -> torch.device:
-    """The named device, checked. "auto" is this process's GPU if there is one, otherwise the CPU."""
+    """The named device, checked. "cuda" is this rank's GPU; so is "auto" if there is one, otherwise the CPU."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID"))
+    if gpus and local_rank is not None and str(name) in ("auto", "cuda", "gpu"):
+        return torch.device("cuda", int(local_rank) % gpus)
     if name == "auto":
-        local_rank = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")))
-        return torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
+        return torch.device("cuda", 0) if gpus else torch.device("cpu")
     try:
         device = torch.device("cuda" if name == "gpu" else name)
         torch.empty(0, device=device)

@@ -144,3 +144,11 @@ def test_a_sentinel_coordinate_is_refused():
 def test_a_missing_device_is_named(name):
     with pytest.raises(InputError, match=name):
         choose_device(name)
+
+
+@pytest.mark.parametrize("name", ["auto", "cuda", "gpu"])
+def test_each_rank_takes_its_own_gpu(monkeypatch, name):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    assert (choose_device(name), choose_device("cpu")) == (torch.device("cuda", 2), torch.device("cpu"))
