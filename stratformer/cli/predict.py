@@ -11,11 +11,12 @@ from pathlib import Path
 from stratformer.cli._messages import plain_warnings, shell_words
 from stratformer.cli._ranks import run_ranks
 from stratformer.errors import InputError
-from stratformer.inference.paths import find_inputs, is_finished, plan_outputs
+from stratformer.inference.paths import check_adjacent_are_kept, find_inputs, is_finished, plan_outputs
 from stratformer.inference.predictor import Predictor
 from stratformer.inference.protocols import PROTOCOLS
 
 
+@plain_warnings()
 def main(argv: list[str]) -> int:
     parser = _parser()
     options = parser.parse_intermixed_args(argv)
@@ -23,13 +24,14 @@ def main(argv: list[str]) -> int:
         parser.error("--replace-ignored needs --classification")
     if options.allow_import:
         sys.path.append(os.getcwd())
-    names, problems = find_inputs(options.inputs, outside=options.output)
+    names, problems = find_inputs(options.inputs, options.output, options.columns)
     if not names:
         raise InputError(" ".join(problems))
-    adjacent, missing = find_inputs(options.adjacent, outside=options.output)
+    adjacent, missing = find_inputs(options.adjacent, options.output, options.columns)
     if missing:
         raise InputError(f"--adjacent {' '.join(missing)}")
     outputs = plan_outputs(names, options.output, one_input=len(names) + len(problems) == 1)
+    check_adjacent_are_kept(outputs, adjacent, options.columns)
     for problem in problems:
         print(f"error: {problem}", file=sys.stderr)
 
@@ -42,6 +44,7 @@ def main(argv: list[str]) -> int:
     return 1 if failed or problems else 0
 
 
+@plain_warnings()
 def _predict_share(
     options: argparse.Namespace, outputs: dict[Path, Path], adjacent: list[Path], rank: int, world_size: int
 ) -> list[Path]:
@@ -66,8 +69,7 @@ def _predict_share(
             print(f"{source}: skipped, {destination} is finished")
             continue
         try:
-            with plain_warnings():
-                _predict_file(predictor, source, destination, adjacent, options)
+            _predict_file(predictor, source, destination, adjacent, options)
         except Exception as error:  # Whatever one file causes, the others are finished.
             if not isinstance(error, (InputError, OSError, MemoryError)):
                 traceback.print_exc()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from stratformer.data.folder import files_below
@@ -13,11 +13,15 @@ from stratformer.errors import InputError
 from stratformer.io import READABLE_SUFFIXES, WRITABLE_SUFFIXES, open_cloud
 
 
-def find_inputs(arguments: Sequence[str], outside: Path | None = None) -> tuple[dict[Path, Path], list[str]]:
+def find_inputs(
+    arguments: Sequence[str], outside: Path | None = None, columns: str | None = None
+) -> tuple[dict[Path, Path], list[str]]:
     """Expand folders and patterns, as not every shell does.
 
     Args:
-        outside: the output folder. A search that starts above it passes it over, so a second run finds the same files.
+        outside: the output folder. A search that starts above it passes over the outputs there, so that a second run
+            finds the same files. Scans there that hold no prediction are inputs like any other.
+        columns: names for the columns of files that have none.
 
     Returns:
         Each file once, with its name: its path below the folder that was given. And what was wrong with arguments.
@@ -28,13 +32,13 @@ def find_inputs(arguments: Sequence[str], outside: Path | None = None) -> tuple[
         # A name with brackets is taken literally if such a file exists.
         pattern = None if os.path.exists(argument) else os.path.expanduser(argument)
         if pattern is None:
-            found = _files_at(Path(argument), outside)
+            found = _files_at(Path(argument), outside, columns)
         else:
             start = _fixed_part(pattern)
             matches = [Path(match) for match in sorted(glob.glob(pattern, recursive=True))]
             clouds = [path for path in matches if path.is_dir() or path.suffix.lower() in READABLE_SUFFIXES]
-            paths = [path for match in clouds for path in _files_at(match, outside)]
-            found = {path: path.relative_to(start) for path in paths if not _strays_into(path, start, outside)}
+            paths = [path for match in clouds for path in _files_at(match, outside, columns)]
+            found = {path: path.relative_to(start) for path in paths if not _is_output(path, start, outside, columns)}
         if not found:
             what = "holds no point-cloud file" if pattern is None else "matches no point-cloud file"
             problems.append(f"{argument} {what if pattern is None or _is_pattern(argument) else 'does not exist'}.")
@@ -64,6 +68,15 @@ def plan_outputs(names: dict[Path, Path], output: Path, one_input: bool) -> dict
     return outputs
 
 
+def check_adjacent_are_kept(outputs: dict[Path, Path], adjacent: Iterable[Path], columns: str | None) -> None:
+    """Files that lend a margin are inputs too, unless an earlier run wrote them."""
+    lenders = {path.resolve() for path in adjacent}
+    for source, destination in outputs.items():
+        target = destination.resolve()
+        if target in lenders and target != source.resolve() and _is_unlabelled_scan(destination, columns):
+            raise InputError(f"The output of {source} would overwrite the adjacent file {destination}. Choose another.")
+
+
 def distinct_names(names: dict[Path, Path]) -> dict[Path, Path]:
     """The names as they are or, if two agree, all paths below the inputs' common folder."""
     if not _clashing(names):
@@ -87,10 +100,23 @@ def is_finished(source: Path, destination: Path, checkpoint: Path, columns: str 
         return False
 
 
-def _files_at(path: Path, outside: Path | None) -> dict[Path, Path]:
+def _files_at(path: Path, outside: Path | None, columns: str | None) -> dict[Path, Path]:
     if not path.is_dir():
         return {path: Path(path.name)}
-    return {file: file.relative_to(path) for file in files_below(path)[0] if not _strays_into(file, path, outside)}
+    files = files_below(path)[0]
+    return {file: file.relative_to(path) for file in files if not _is_output(file, path, outside, columns)}
+
+
+def _is_output(path: Path, start: Path, folder: Path | None, columns: str | None) -> bool:
+    """Whether a search from `start` found `path` in the output folder, and it is not one of the user's own scans."""
+    return _strays_into(path, start, folder) and not _is_unlabelled_scan(path, columns)
+
+
+def _is_unlabelled_scan(path: Path, columns: str | None) -> bool:
+    try:
+        return "pred_label" not in next(open_cloud(path, columns=columns).chunks(1)).fields
+    except (InputError, OSError):  # A log, or an output that has more columns than were named.
+        return False
 
 
 def _strays_into(path: Path, start: Path, folder: Path | None) -> bool:

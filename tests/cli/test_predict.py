@@ -1,8 +1,11 @@
 import errno
 import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
+import psutil
 import pytest
 
 from stratformer.cli.main import main
@@ -81,6 +84,16 @@ def test_inputs_are_overwritten_only_when_asked(predict, tmp_path):
     assert "pred_label" in read_cloud("scans/a.las").fields
 
 
+def test_scans_in_the_output_folder_and_adjacent_files_are_inputs_too(predict, tmp_path, capsys):
+    before = (tmp_path / "scans" / "sub" / "a.las").read_bytes()
+    for inputs in (["scans"], ["scans/**/*.las"], ["scans/a.las", "--adjacent", "scans"]):
+        assert predict(*inputs, "-o", "scans/sub") == 2
+        assert "would overwrite" in capsys.readouterr().err
+    assert (tmp_path / "scans" / "sub" / "a.las").read_bytes() == before
+    for _ in range(2):
+        assert predict("scans/a.las", "--adjacent", "scans", "-o", "scans/labelled.las") == 0
+
+
 def test_only_finished_files_are_skipped(predict, tmp_path, capsys):
     def skipped():
         capsys.readouterr()
@@ -110,6 +123,23 @@ def test_ranks_share_the_files(predict, tmp_path, monkeypatch, rank, size):
         monkeypatch.setenv(rank, str(number))
         assert predict("scans", "-o", f"out{number}") == 0
     assert [files(tmp_path / f"out{number}") for number in range(4)] == [["a.las"], ["b [é].laz"], ["sub/a.las"], []]
+
+
+@pytest.mark.slow
+def test_ranks_end_with_a_killed_command_and_a_second_run_finishes(predict, model, tmp_path):
+    command = [sys.executable, "-u", "-m", "stratformer", "predict", model, "scans", "-o", "out", "--devices", "2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout.readline().startswith(b"Rank")
+        ranks = psutil.Process(process.pid).children()
+        process.kill()
+        try:
+            process.communicate(timeout=120)  # The pipe closes when the last rank ends.
+        except subprocess.TimeoutExpired:
+            for rank in filter(psutil.Process.is_running, ranks):
+                rank.kill()
+            raise
+    assert predict("scans", "-o", "out", "--skip-finished") == 0
+    assert [name for name in files(tmp_path / "out") if "partial" not in name] == files(tmp_path / "scans")
 
 
 def test_options_reach_the_predictor(predict, capsys):
