@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from stratformer.errors import InputError
 from stratformer.inference.scores import Evaluation
 from stratformer.inference.voting import Segmentation, instance_masks
 from stratformer.io import open_cloud
+from stratformer.structures.cloud import field_key
 
 
 def score_file(
@@ -34,6 +36,14 @@ def score_file(
     labels = np.full(len(columns[field]), -1)  # A code outside the class map is nobody's class, and an error.
     for index, codes in enumerate(classes.codes):
         labels[np.isin(columns[field], codes)] = index
+    scored = (labels >= 0) & (truth["labels"] >= 0)
+    may_be_copied = path == truth_path and field_key(preprocessing.label_field) == "classification"
+    if may_be_copied and scored.any() and (labels == truth["labels"])[scored].all():
+        warnings.warn(
+            f"{path}: the classification equals the prediction at every point. If `predict --classification` wrote "
+            "it, it is not the truth: name the original files with --truth.",
+            stacklevel=1,
+        )
     result = Segmentation(labels, columns.get("pred_score", np.ones(len(labels), np.float32)))
     if evaluation.with_instances:
         is_thing = np.isin(labels, classes.things)

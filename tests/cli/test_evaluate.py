@@ -127,3 +127,11 @@ def test_scoring_against_other_files(folder, tmp_path, capsys):
     ]:
         assert main(["score", *map(str, wrong), *arguments]) == 2
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options", [[], ["--classification"]])
+def test_a_classification_that_predict_wrote_is_not_taken_for_truth_silently(folder, tmp_path, capsys, options):
+    checkpoint, output = str(folder / "survey.ckpt"), str(tmp_path / "a.laz")
+    assert main(["predict", checkpoint, str(folder / "data" / "test" / "a.laz"), "-o", output, *options]) == 0
+    score(tmp_path, output, "--checkpoint", checkpoint)
+    assert ("--truth" in capsys.readouterr().err) == bool(options)
