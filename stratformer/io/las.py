@@ -14,7 +14,7 @@ import lazrs
 import numpy as np
 
 from stratformer.errors import InputError
-from stratformer.io.reader import CloudReader, truncated
+from stratformer.io.reader import CloudReader, truncated, warn_of_unlisted_points
 from stratformer.structures.cloud import PointCloud
 
 LASZIP_RECORD = ("laszip encoded", 22204)
@@ -24,6 +24,7 @@ _VLR_HEADER = struct.Struct("<2x16sHH32s")
 _EVLR_HEADER = struct.Struct("<2x16sHQ32s")
 _LAYERS = {6: 9, 7: 10, 8: 11, 9: 10, 10: 12}  # of a compressed chunk, by point format; each extra byte adds one
 _LARGEST_PARALLEL_CHUNK = 5_000_000
+_LARGEST_EMPTY_BODY = 1024  # bytes; LAZ without points still has a chunk table, and may have an empty chunk
 
 
 class Record(NamedTuple):
@@ -85,11 +86,16 @@ class LasReader(CloudReader):
         if str(header.version) not in ("1.0", *laspy.supported_versions()):
             raise InputError(f"its header gives the unknown LAS version {header.version}.")
         header.point_format.dtype()  # fails if extra dimensions share a name
-        if not header.are_points_compressed:
-            end = self.evlrs[0].start if self.evlrs else self._size
-            held = max(end - header.offset_to_point_data, 0) // header.point_format.size
+        body = max((self.evlrs[0].start if self.evlrs else self._size) - header.offset_to_point_data, 0)
+        if header.are_points_compressed:
+            goes_on = not self.num_points and body > _LARGEST_EMPTY_BODY
+        else:
+            held = body // header.point_format.size
             if held < self.num_points:
                 raise truncated(f"{self.num_points:,} points", f"{held:,}")
+            goes_on = held > self.num_points
+        if goes_on:
+            warn_of_unlisted_points(self.path, self.num_points)
 
     def _check_chunk_table(self, stream: BinaryIO) -> None:
         """LAZ ends with a table of its chunks, which shows without decompressing whether all points are there."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from stratformer.errors import InputError
 from stratformer.io import records
-from stratformer.io.reader import CloudReader, truncated
+from stratformer.io.reader import CloudReader, truncated, warn_of_unlisted_points
 from stratformer.structures.cloud import PointCloud
 
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
@@ -78,6 +78,8 @@ class PlyReader(CloudReader):
                     records.check_binary_size(self.path, offset, self._dtype, element.count)
                 element.span = range(offset, _binary_end(data, offset, element))
                 offset = element.span.stop
+            if len(data) - offset >= self._dtype.itemsize:
+                warn_of_unlisted_points(self.path, self.num_points)
 
     def _chunks(self, size: int) -> Iterator[PointCloud]:
         for rows in self._spans(size):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -117,4 +118,13 @@ def truncated(promised: str, held: str) -> InputError:
     return InputError(
         f"it is truncated or its header is wrong: the header promises {promised}, but the file holds {held}. "
         "Copy or export it again."
+    )
+
+
+def warn_of_unlisted_points(path: Path, listed: int) -> None:
+    """For a file that is longer than its header says. That may be padding, so it is read all the same."""
+    warnings.warn(
+        f"{path} goes on after the {listed:,} points that its header lists, and the rest is not read. "
+        "If its writer was interrupted, export it again.",
+        stacklevel=2,
     )
