@@ -11,8 +11,8 @@ data:
     - {name: ground, codes: 2}
     - {name: vegetation, codes: [3, 4, 5], output: 5}
     - {name: building, codes: 6}
-  # Never classified, noise, water and bridges, and Lidar HD's own codes from 64.
-  ignore: [0, 7, 9, 17, 18, 64, 65, 66, 67]
+  # The other ASPRS codes (never classified, noise, water, wires, bridges, ...), and Lidar HD's own from 64.
+  ignore: [0, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 64, 65, 66, 67]
   voxel_size: 0.35
   # No intensity or colour: they differ between sensors, or are missing.
   features: [returns, "height:1.5", "height:10", "relief:1", "relief:4", "relief:12", "shape:10", "shape:32"]

@@ -14,6 +14,7 @@ from scipy import ndimage
 _OUTLIER_REACH = 2
 _OUTLIER_RANK = 2
 _MAX_GRID_CELLS = 1 << 21
+_MAX_CELLS_PER_POINT = 256
 
 
 class Surface(NamedTuple):
@@ -51,7 +52,7 @@ def _heights_by_halves(
     """Halves the area until a dense grid is affordable, so that empty space between far-flung points costs nothing."""
     cells = cells - cells.min(axis=1, keepdims=True)
     shape = (cells.max(axis=1) + 1).tolist()
-    if math.prod(shape) <= _MAX_GRID_CELLS or max(shape) <= 8 * reach:
+    if math.prod(shape) <= min(_MAX_GRID_CELLS, _MAX_CELLS_PER_POINT * len(z)) or max(shape) <= 8 * reach:
         return _heights_on_grid(cells[0] * shape[1] + cells[1], shape, z, surfaces, cell_size)
     heights = np.empty((len(z), len(surfaces)), dtype=np.float32)
     past_middle = cells[np.argmax(shape)] - max(shape) // 2
