@@ -36,6 +36,11 @@ def main(argv: list[str]) -> int:
     if config["allow_import"]:
         sys.path.append(os.getcwd())
     run_dir = Path(config["run_dir"] or f"runs/evaluate-{time.strftime('%Y%m%d-%H%M%S')}")
+    if any((run_dir / "checkpoints").glob("*.ckpt")) and (run_dir / "metrics.json").exists():
+        raise InputError(
+            f"{run_dir} is a training run, whose metrics.json would be replaced. "
+            f"Choose another run_dir, such as {run_dir / config['split']}."
+        )
     folders = [run_dir] if len(paths) == 1 else [run_dir / str(number) for number in range(len(paths))]
     for path in paths[1:]:  # A mistake in the last checkpoint shows before the first is run.
         _load(path, config)

@@ -50,6 +50,14 @@ def test_the_contract(folder, tmp_path, capsys):
     assert "vegetation" in capsys.readouterr().out and "vegetation" in (tmp_path / "report.html").read_text("utf-8")
 
 
+def test_the_scores_of_a_training_run_are_not_replaced(folder, tmp_path, capsys):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints" / "best.ckpt").touch()
+    (tmp_path / "metrics.json").write_text("val scores")
+    assert main(["evaluate", *on_survey(folder, "survey"), f"run_dir={tmp_path}"]) == 2
+    assert "is a training run" in capsys.readouterr().err and (tmp_path / "metrics.json").read_text() == "val scores"
+
+
 def test_the_demo_needs_only_its_checkpoint(folder, tmp_path):
     metrics = evaluate(tmp_path, f"checkpoint={folder / 'rooms.ckpt'}", "evaluation.protocol=tta", "num_queries=4")
     assert metrics["protocol"] == "tta" and len(metrics["scenes"]) == 3
