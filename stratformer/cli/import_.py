@@ -28,6 +28,8 @@ def main(argv: list[str]) -> int:
         raise InputError(f"{options.file} is not a file. Give the authors' .pth checkpoint.")
     if options.output.is_dir() or (options.output.exists() and options.output.samefile(options.file)):
         raise InputError(f"-o {options.output} is a folder or the input itself. Name a new file, such as model.ckpt.")
+    if options.output.exists() and not options.overwrite:
+        raise InputError(f"-o {options.output} exists. Name a new file, or add --overwrite to replace it.")
     config: Any = OmegaConf.to_container(
         compose("train", [f"experiment={options.recipe}", *options.overrides]), resolve=True
     )
@@ -107,5 +109,6 @@ def _parser() -> argparse.ArgumentParser:
     add("file", type=Path, metavar="FILE", help="the authors' .pth file, or a bare state dict")
     add("--recipe", required=True, metavar="NAME", help=f"what it was trained with: {_RECIPES}, or an experiment file")
     add("-o", "--output", type=Path, required=True, metavar="OUT.ckpt")
+    add("--overwrite", action="store_true", help="replace the output if it exists")
     add("overrides", nargs="*", metavar="KEY=VALUE", help="changes to the recipe, such as data.dataset.test_area=1")
     return parser

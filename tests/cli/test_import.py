@@ -48,6 +48,16 @@ def test_an_imported_file_gives_the_golden_logits(shared, tmp_path, case, layout
     assert checkpoint.preprocessing.voxel_size == golden.settings["voxel_size"]
 
 
+def test_an_existing_output_is_replaced_only_on_request(shared, tmp_path, capsys):
+    torch.save(Golden.load(shared, "scannet").weights, tmp_path / "bare.pth")
+    output = tmp_path / "best.ckpt"
+    output.write_bytes(b"a week of training")
+    assert run_import(tmp_path / "bare.pth", output, "scannet") != 0
+    assert "--overwrite" in capsys.readouterr().err and output.read_bytes() == b"a week of training"
+    assert run_import(tmp_path / "bare.pth", output, "scannet", "--overwrite") == 0
+    assert Checkpoint.load(output).run["imported_from"] == "bare.pth"
+
+
 def test_evaluate_and_predict_take_an_imported_file(shared, tmp_path):
     torch.save(Golden.load(shared, "scannet").weights, tmp_path / "bare.pth")
     root, checkpoint = SCANNET_LAYOUTS["raw"](tmp_path / "data"), tmp_path / "out.ckpt"
