@@ -10,6 +10,7 @@ files with coordinates, colour, labels and instances.
 import argparse
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from omegaconf import OmegaConf
@@ -25,7 +26,7 @@ from stratformer.structures.cloud import PointCloud
 def as_cloud(points: Points, data: DataSetup) -> PointCloud:
     """The labelled points, in the frame and with the codes of the data set's files."""
     preprocessing = data.preprocessing
-    points = points.take(points.labels >= 0)
+    assert points.labels is not None and points.instances is not None and preprocessing.instance_field
     codes = np.array([codes[0] for codes in data.classes.codes], dtype=np.int32)
     fields = {
         preprocessing.label_field: codes[points.labels],
@@ -34,7 +35,9 @@ def as_cloud(points: Points, data: DataSetup) -> PointCloud:
     if "colour" in points.attributes:
         channels = np.rint(255 * points.attributes["colour"]).astype(np.uint8).T
         fields |= dict(zip(("red", "green", "blue"), channels, strict=True))
-    return PointCloud(points.xyz if preprocessing.rotation is None else points.xyz @ preprocessing.rotation, fields)
+    xyz = points.xyz if preprocessing.rotation is None else points.xyz @ preprocessing.rotation
+    labelled = points.labels >= 0
+    return PointCloud(xyz[labelled], {name: values[labelled] for name, values in fields.items()})
 
 
 def main() -> None:
@@ -45,8 +48,10 @@ def main() -> None:
     parser.add_argument("--count", type=int, nargs=2, default=(4, 14), help="the least and most objects to paste")
     arguments = parser.parse_intermixed_args()
 
-    config = OmegaConf.to_container(compose("train", arguments.overrides).data, resolve=True)
+    config: Any = OmegaConf.to_container(compose("train", arguments.overrides).data, resolve=True)
     data = DataSetup(config)
+    if not data.preprocessing.instance_field:
+        parser.error("this experiment has no objects to paste: choose one with data.instance_field")
     # Objects keep their colours: the copies should look like scans, not like augmented crops.
     paste = replace(PasteObjects(**config["augment"].get("paste") or {}), count=arguments.count, recolour=0.0)
     scenes = {s.name: data.preprocessing.select(s.load(), s.name, data.classes) for s in data.dataset.scenes("val")}
