@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from setuptools import Extension, find_packages, setup
+from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
@@ -52,8 +52,13 @@ def _toolchain() -> Toolchain:
 
 # As an extension's sources these files reach the source archive, and the wheel is marked as platform-specific.
 sources = sorted(path.as_posix() for suffix in ("cpp", "h", "py") for path in Path("csrc").rglob(f"*.{suffix}"))
+config_groups = [f"stratformer.configs.{group}" for group in find_namespace_packages("configs")]
 setup(
-    packages=[*find_packages(include=["stratformer*"]), "stratformer.configs"],
+    packages=[
+        *find_namespace_packages(include=["stratformer*"], exclude=["*._lib"]),
+        "stratformer.configs",
+        *config_groups,
+    ],
     package_dir={"stratformer.configs": "configs"},
     package_data={"": ["*.yaml", "**/*.yaml", "**/*.html", "**/*.js", "**/*.css", "py.typed"]},
     ext_modules=[Extension("stratformer.ops._lib.kernels", sources)],
