@@ -21,6 +21,7 @@ from stratformer.ops.voxels import voxel_sample
 from stratformer.structures.cloud import PointCloud
 
 _HEIGHT_CELL_VOXELS = 2
+_MAX_HEIGHT_RADIUS_VOXELS = 2000  # the ground is estimated on a dense grid, several radii wide
 # Scanners round coordinates, so many points lie exactly on grid lines, where the last bit would decide their cell.
 # Moving the lines by this fraction of a voxel, and rounding to the next, makes results independent of the origin.
 _GRID_SHIFT = 1 / 997
@@ -62,7 +63,13 @@ class Preprocessing:
         object.__setattr__(self, "noise_codes", as_codes(self.noise_codes, "data.noise_codes"))
         if isinstance(self.up_axis, list):
             object.__setattr__(self, "up_axis", tuple(self.up_axis))
-        _ = self._features, self.rotation  # both raise on a bad setting
+        _ = self.rotation  # raises on a bad setting
+        for name, feature in zip(self.features, self._features, strict=True):
+            if feature.surface and feature.surface.radius > _MAX_HEIGHT_RADIUS_VOXELS * self.voxel_size:
+                raise InputError(
+                    f"The feature {name} reaches over more than {_MAX_HEIGHT_RADIUS_VOXELS} voxels of "
+                    f"{self.voxel_size:g}. Give its radius and data.voxel_size in the same unit, that of the files."
+                )
 
     @classmethod
     def from_dict(cls, description: Mapping[str, Any]) -> Preprocessing:

@@ -174,6 +174,7 @@ def test_missing_feature_says_what_was_found_and_the_way_out(feature, missing):
     ("arguments", "message"),
     [
         ({"voxel_size": 0}, "voxel_size"),
+        ({"voxel_size": 1e-12, "features": ["height:1"]}, "height:1 reaches over"),
         ({"features": ["color"]}, "Unknown feature 'color'"),
         ({"features": ["height"]}, "height:RADIUS"),
         ({"features": ["height:-1"]}, "positive radius"),
