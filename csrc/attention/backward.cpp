@@ -21,10 +21,10 @@ struct SharedSums {
 };
 
 // Adds `value` to a pair's three rows of a table.
-SF_INLINE void add_to_bins(float* table, int32_t x, int32_t y, int32_t z, Vec value) {
-  add_to(table + x, value);
-  add_to(table + y, value);
-  add_to(table + z, value);
+SF_INLINE void add_to_bins(float* table, RowOffset x, RowOffset y, RowOffset z, Vec value) {
+  add_to(row_of(table, x), value);
+  add_to(row_of(table, y), value);
+  add_to(row_of(table, z), value);
 }
 
 class BackwardWorker {
@@ -145,10 +145,10 @@ class BackwardWorker {
         const Vec query = Vec::load(q_row);
         Vec grad_query = Vec::load(grad_q_row);
         for (int64_t p = 0; p < row.count; ++p) {
-          const int32_t j = row.key[p], x = row.x[p], y = row.y[p], z = row.z[p];
-          const Vec gradient = Vec::all(grad_logits[row.at + p]), key = Vec::load(k + j);
+          const RowOffset j = row.key[p], x = row.x[p], y = row.y[p], z = row.z[p];
+          const Vec gradient = Vec::all(grad_logits[row.at + p]), key = Vec::load(row_of(k, j));
           grad_query = fma(gradient, key + look_up(query_table, row, p), grad_query);
-          fma(gradient, query + look_up(key_table, row, p), Vec::load(grad_k + j)).store(grad_k + j);
+          fma(gradient, query + look_up(key_table, row, p), Vec::load(row_of(grad_k, j))).store(row_of(grad_k, j));
           add_to_bins(grad_query_table, x, y, z, gradient * query);
           add_to_bins(grad_key_table, x, y, z, gradient * key);
         }
@@ -167,9 +167,9 @@ class BackwardWorker {
       for (const PairRow row : pairs_.rows()) {
         const Vec grad_out = Vec::load(grad_out_row);
         for (int64_t p = 0; p < row.count; ++p) {
-          const int32_t j = row.key[p], x = row.x[p], y = row.y[p], z = row.z[p];
+          const RowOffset j = row.key[p], x = row.x[p], y = row.y[p], z = row.z[p];
           const Vec share = Vec::all(weights[row.at + p]) * grad_out;
-          add_to(grad_v + j, share);
+          add_to(row_of(grad_v, j), share);
           add_to_bins(grad_table, x, y, z, share);
         }
         grad_out_row += kLanes;

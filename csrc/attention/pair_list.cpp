@@ -20,7 +20,7 @@ SF_INLINE uint32_t mix(uint32_t bits) {
 void PairList::list_all(const Tile& tile, Span keys) {
   const int64_t padded = round_to_lanes(keys.size());
   all_keys_.assign(static_cast<size_t>(padded), 0);
-  for (int64_t j = 0; j < keys.size(); ++j) all_keys_[j] = static_cast<int32_t>(j * kLanes);
+  for (int64_t j = 0; j < keys.size(); ++j) all_keys_[j] = static_cast<RowOffset>(j * kRowBytes);
   rows_.resize(static_cast<size_t>(tile.queries.size()));
   capacity_ = rows_.size() * static_cast<size_t>(padded);
   for (int64_t i = 0; i < tile.queries.size(); ++i) {
@@ -60,10 +60,10 @@ void PairList::drop_hidden(const sf_attention& problem, const Tile& tile, Span k
         visible_[j] &= problem.key_rank[row_at(problem.pattern.keys, keys.begin + j)] <= rank;
       }
     }
-    int32_t* kept = visible_keys_.data() + at;
+    RowOffset* kept = visible_keys_.data() + at;
     int64_t count = 0;
     for (int64_t j = 0; j < candidates; ++j) {  // Without a branch, which a random mask would defeat.
-      kept[count] = static_cast<int32_t>(j * kLanes);
+      kept[count] = static_cast<RowOffset>(j * kRowBytes);
       count += visible[j] != 0;
     }
     std::fill_n(kept + count, 4, 0);
@@ -91,15 +91,15 @@ void PairList::find_bins(const sf_attention& problem, const Tile& tile, Span key
       PairRow& row = rows_[i];
       const int64_t count = row.count;
       const bool filtered = row.key != all_keys_.data();
-      for (int64_t p = 0; filtered && p < count; ++p) visible[p] = all[row.key[p] / kLanes];
+      for (int64_t p = 0; filtered && p < count; ++p) visible[p] = all[row.key[p] / kRowBytes];
       const float* coordinates = filtered ? visible : all;
       const Vec query = Vec::all(problem.query_xyz[3 * row_at(problem.pattern.queries, tile.queries.begin + i) + axis]);
-      int32_t* bins = bins_[axis].data() + row.at;
+      RowOffset* bins = bins_[axis].data() + row.at;
       for (int64_t p = 0; p < count; p += kLanes) {
         const Vec scaled = ((query - Vec::load(coordinates + p)) + offset) * inverse_step;
         int32_t bin[kLanes];
         min(max(scaled, Vec::all(0.0f)), last_bin).store_int(bin);  // In this order NaN becomes 0.
-        for (int lane = 0; lane < kLanes; ++lane) bins[p + lane] = (bin[lane] + first_row) * kLanes;
+        for (int lane = 0; lane < kLanes; ++lane) bins[p + lane] = (bin[lane] + first_row) * kRowBytes;
       }
       (axis == 0 ? row.x : axis == 1 ? row.y : row.z) = bins;
     }
@@ -132,7 +132,7 @@ void PairList::dropout_factors(const sf_attention& problem, int64_t head, float*
     const auto low = static_cast<uint32_t>(row.first_pair), high = static_cast<uint32_t>(row.first_pair >> 32);
     const uint32_t stream = mix(head_seed + high * 0x9E3779B1u), next = mix(head_seed + (high + 1) * 0x9E3779B1u);
     for (int64_t p = 0; p < round_to_lanes(row.count); ++p) {
-      const uint32_t pair = low + static_cast<uint32_t>(row.key[p]) / kLanes;
+      const uint32_t pair = low + row.key[p] / kRowBytes;
       const uint32_t hash = mix(mix(pair + seed) ^ (pair < low ? next : stream)) >> 8;
       factors[row.at + p] = hash >= threshold ? keep_scale : 0.0f;
     }

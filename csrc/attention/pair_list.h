@@ -2,20 +2,31 @@
 // of everything after follows the pairs that count.
 #pragma once
 
+#include <type_traits>
+
 #include "attention/tiles.h"
 #include "common/simd.h"
 
 namespace sf {
 
-// One query's pairs. Keys and bins are offsets into a plane. They stay valid up to the next multiple of 4, so that
-// loops may run that far.
+// Where a row starts in a plane. It counts bytes, which saves the inner loops a shift for each of a pair's rows.
+using RowOffset = uint32_t;
+constexpr RowOffset kRowBytes = kLanes * sizeof(float);
+
+template <class Float>
+SF_INLINE Float* row_of(Float* plane, RowOffset offset) {
+  using Byte = std::conditional_t<std::is_const_v<Float>, const char, char>;
+  return reinterpret_cast<Float*>(reinterpret_cast<Byte*>(plane) + offset);
+}
+
+// One query's pairs. Keys and bins stay valid up to the next multiple of 4, so that loops may run that far.
 struct PairRow {
-  const int32_t *key, *x, *y, *z;
+  const RowOffset *key, *x, *y, *z;
   int64_t count;
   int64_t at;          // Where the row starts in a buffer of per-pair values; a multiple of kLanes.
   int64_t first_pair;  // The number of the pair of this query with the block's first key.
 
-  int64_t pair(int64_t p) const { return first_pair + key[p] / kLanes; }
+  int64_t pair(int64_t p) const { return first_pair + key[p] / kRowBytes; }
 };
 
 class PairList {
@@ -46,7 +57,7 @@ class PairList {
 
   std::vector<PairRow> rows_;
   size_t capacity_ = 0;
-  Aligned<int32_t> all_keys_, visible_keys_, bins_[3];
+  Aligned<RowOffset> all_keys_, visible_keys_, bins_[3];
   Aligned<float> key_xyz_[3];
   std::vector<uint8_t> visible_;
 };

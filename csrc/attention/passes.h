@@ -9,7 +9,7 @@ namespace sf {
 
 // The sum of a pair's three rows of a table.
 SF_INLINE Vec look_up(const float* table, const PairRow& row, int64_t p) {
-  return Vec::load(table + row.x[p]) + Vec::load(table + row.y[p]) + Vec::load(table + row.z[p]);
+  return Vec::load(row_of(table, row.x[p])) + Vec::load(row_of(table, row.y[p])) + Vec::load(row_of(table, row.z[p]));
 }
 
 SF_INLINE void add_to(float* target, Vec value) { (Vec::load(target) + value).store(target); }
@@ -36,7 +36,7 @@ void dot_pairs(const PairList& pairs, HeadPlanes a, HeadPlanes b, HeadPlanes tab
   const float* a_row = a.data;
   for (const PairRow row : pairs.rows()) {
     const auto product = [&](Vec left, int64_t plane, int64_t p) SF_INLINE_LAMBDA {
-      const Vec right = Vec::load(b.plane(plane) + row.key[p]);
+      const Vec right = Vec::load(row_of(b.plane(plane), row.key[p]));
       if constexpr (kTables == 0) return left * right;
       const Vec first = left * (right + look_up(table_a.plane(plane), row, p));
       if constexpr (kTables == 1) return first;
@@ -64,7 +64,7 @@ void sum_over_keys(const PairList& pairs, const float* weights, HeadPlanes b, He
     float* sum_row = sums.plane(plane);
     for (const PairRow row : pairs.rows()) {
       const auto add = [&](Vec total, int64_t p) SF_INLINE_LAMBDA {
-        Vec value = Vec::load(b_rows + row.key[p]);
+        Vec value = Vec::load(row_of(b_rows, row.key[p]));
         if constexpr (kTable) value += look_up(table_rows, row, p);
         return fma(Vec::all(weights[row.at + p]), value, total);
       };
@@ -86,7 +86,7 @@ inline void sum_over_queries(const PairList& pairs, const float* weights, HeadPl
     for (const PairRow row : pairs.rows()) {
       const Vec value = Vec::load(a_row);
       for (int64_t p = 0; p < row.count; ++p) {
-        float* target = sum_rows + row.key[p];
+        float* target = row_of(sum_rows, row.key[p]);
         fma(Vec::all(weights[row.at + p]), value, Vec::load(target)).store(target);
       }
       a_row += kLanes;
