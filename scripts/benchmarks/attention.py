@@ -90,10 +90,16 @@ def _against(workload: Workload, name: str, backward: bool) -> Comparison:
 def _thread_scaling(workload: Workload) -> Comparison:
     threads, attend = torch.get_num_threads(), workload.method("ours")
 
-    def on(count: int) -> Callable[[], object]:
-        return lambda: (torch.set_num_threads(count), workload.run(attend, backward=True))  # type: ignore[func-returns-value]
+    run = partial(workload.run, attend, backward=True)
 
-    times = time_in_turns({"one": on(1), "all": on(threads)}, rounds=15)
+    def switch_to(count: int) -> None:
+        torch.set_num_threads(count)
+        run()  # The first call on another pool waits for its threads to wake.
+
+    work: dict[str, Callable[[], object]] = {}
+    for name, count in (("one", 1), ("all", threads)):
+        work |= {f"switch to {name}": partial(switch_to, count), name: run}
+    times = time_in_turns(work, rounds=15)
     return Comparison(
         f"attention on {threads} threads, forward + backward", "1 thread", times["all"], times["one"], "ms"
     )
