@@ -82,7 +82,7 @@ def _against(workload: Workload, name: str, backward: bool) -> Comparison:
     _check_agreement(name, workload.run(alike, backward), workload.run(theirs, backward))
     work = {"ours": partial(workload.run, ours, backward), name: partial(workload.run, theirs, backward)}
     slow = with_tables and workload.pattern.device.type == "cpu"
-    times = time_in_turns(work, rounds=2, warm_up=0) if slow else time_in_turns(work, rounds=11)
+    times = time_in_turns(work, rounds=5, warm_up=0) if slow else time_in_turns(work, rounds=21)
     passes = "forward + backward" if backward else "forward"
     return Comparison(f"attention with tables, {passes}", BASELINES[name], times["ours"], times[name], "ms")
 

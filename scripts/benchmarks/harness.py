@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import runpy
-import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -60,7 +59,11 @@ def room(points: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def time_in_turns(work: Mapping[str, Callable[[], object]], rounds: int = 7, warm_up: int = 1) -> dict[str, float]:
-    """Median milliseconds of each function. They take turns, so that a slow spell of the machine hits all alike."""
+    """Milliseconds of each function's fastest round.
+
+    A shared host slows a core by half for seconds at a time, and only ever adds time. So the functions take turns,
+    and each is given its best round: a median lands on either side of such a spell by chance.
+    """
     times: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(warm_up + rounds):
         for name, function in work.items():
@@ -69,7 +72,7 @@ def time_in_turns(work: Mapping[str, Callable[[], object]], rounds: int = 7, war
             function()
             _wait_for_device()
             times[name].append(1000 * (time.perf_counter() - start))
-    return {name: statistics.median(values[warm_up:]) for name, values in times.items()}
+    return {name: min(values[warm_up:]) for name, values in times.items()}
 
 
 def in_new_process(function: Callable[..., Result], *arguments: Any) -> Result:
