@@ -50,7 +50,7 @@ optimizer:
   lr: 0.003
 
 trainer:
-  max_steps: 5500
+  max_steps: 7000
   gradient_clip_val: 10.0
 
 # The val scenes hold two or three objects, which an early model finds as well as the final one. Their score
