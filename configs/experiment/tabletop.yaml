@@ -61,3 +61,4 @@ checkpoint_every_steps: 500
 
 tiling:
   max_points: 30000  # a whole scene
+  overlap: 0.3  # where a larger scene is cut, each tile should see the objects at its seams whole
