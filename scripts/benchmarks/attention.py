@@ -4,7 +4,7 @@ python scripts/benchmarks/attention.py [--points 80000] [--device cuda] [--skip 
 """
 
 import argparse
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 
 import attention_baselines as baselines
@@ -82,7 +82,7 @@ def _against(workload: Workload, name: str, backward: bool) -> Comparison:
     _check_agreement(name, workload.run(alike, backward), workload.run(theirs, backward))
     work = {"ours": partial(workload.run, ours, backward), name: partial(workload.run, theirs, backward)}
     slow = with_tables and workload.pattern.device.type == "cpu"
-    times = time_in_turns(work, rounds=5, warm_up=0) if slow else time_in_turns(work, rounds=21)
+    times = time_in_turns(work, rounds=5, warm_up=0) if slow else time_in_turns(work, rounds=11)
     passes = "forward + backward" if backward else "forward"
     return Comparison(f"attention with tables, {passes}", BASELINES[name], times["ours"], times[name], "ms")
 
@@ -90,16 +90,12 @@ def _against(workload: Workload, name: str, backward: bool) -> Comparison:
 def _thread_scaling(workload: Workload) -> Comparison:
     threads, attend = torch.get_num_threads(), workload.method("ours")
 
-    run = partial(workload.run, attend, backward=True)
+    def run_on(count: int) -> None:
+        if torch.get_num_threads() != count:
+            torch.set_num_threads(count)
+        workload.run(attend, backward=True)
 
-    def switch_to(count: int) -> None:
-        torch.set_num_threads(count)
-        run()  # The first call on another pool waits for its threads to wake.
-
-    work: dict[str, Callable[[], object]] = {}
-    for name, count in (("one", 1), ("all", threads)):
-        work |= {f"switch to {name}": partial(switch_to, count), name: run}
-    times = time_in_turns(work, rounds=15)
+    times = time_in_turns({"one": partial(run_on, 1), "all": partial(run_on, threads)}, rounds=15)
     return Comparison(
         f"attention on {threads} threads, forward + backward", "1 thread", times["all"], times["one"], "ms"
     )

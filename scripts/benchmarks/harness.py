@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import runpy
+import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ import torch
 
 Result = TypeVar("Result")
 STANDARD_ROOM = Path(__file__).resolve().parents[3] / "shared" / "bench" / "room.py"
+_TURN_MILLISECONDS, _MOST_CALLS_IN_A_TURN = 1000, 7
 
 
 @dataclass
@@ -59,20 +61,18 @@ def room(points: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def time_in_turns(work: Mapping[str, Callable[[], object]], rounds: int = 7, warm_up: int = 1) -> dict[str, float]:
-    """Milliseconds of each function's fastest round.
+    """Median milliseconds of each function. They take turns, so that a slow spell of the machine hits all alike.
 
-    A shared host slows a core by half for seconds at a time, and only ever adds time. So the functions take turns,
-    and each is given its best round: a median lands on either side of such a spell by chance.
+    A quick function is repeated within its turn: its first call finds the caches and threads as the last one left them.
     """
     times: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(warm_up + rounds):
         for name, function in work.items():
-            _wait_for_device()
-            start = time.perf_counter()
-            function()
-            _wait_for_device()
-            times[name].append(1000 * (time.perf_counter() - start))
-    return {name: min(values[warm_up:]) for name, values in times.items()}
+            turn = [_milliseconds(function)]
+            while sum(turn) < _TURN_MILLISECONDS and len(turn) < _MOST_CALLS_IN_A_TURN:
+                turn.append(_milliseconds(function))
+            times[name].append(statistics.median(turn))
+    return {name: statistics.median(values[warm_up:]) for name, values in times.items()}
 
 
 def in_new_process(function: Callable[..., Result], *arguments: Any) -> Result:
@@ -104,6 +104,14 @@ def reset_peak() -> float:
         getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
         Path("/proc/self/clear_refs").write_text("5")
     return peak_megabytes()
+
+
+def _milliseconds(function: Callable[[], object]) -> float:
+    _wait_for_device()
+    start = time.perf_counter()
+    function()
+    _wait_for_device()
+    return 1000 * (time.perf_counter() - start)
 
 
 def _with_threads(threads: int, function: Callable[..., Result], *arguments: Any) -> Result:
