@@ -194,14 +194,14 @@ void backward(const sf_attention& problem, const Upstream& upstream, const sf_at
   const sf_pattern& pattern = problem.pattern;
   const std::vector<Tile> tiles = make_tiles(pattern);
   const bool heads_share_bias_gradient = gradients.bias && problem.bias_heads == 1;
-  const Schedule schedule(tiles, pattern.num_heads, threads, !heads_share_bias_gradient);
+  const Schedule schedule(pattern, tiles, threads, !heads_share_bias_gradient);
   SharedSums sums{{gradients.q, pattern.queries, &Tile::queries, tiles, schedule},
                   {gradients.k, pattern.keys, &Tile::keys, tiles, schedule},
                   {gradients.v, pattern.keys, &Tile::keys, tiles, schedule},
                   gradients.bias};
 
   std::vector<std::unique_ptr<BackwardWorker>> workers(static_cast<size_t>(schedule.workers()));
-  parallel_workers(schedule.workers(), [&](int64_t w) {
+  parallel_for(schedule.workers(), 1, threads, [&](int64_t w, int64_t) {
     workers[w] = std::make_unique<BackwardWorker>(problem, upstream, sums, w, schedule.heads_of(w));
     for (int64_t t = schedule.tiles_of(w).begin; t < schedule.tiles_of(w).end; ++t) workers[w]->run(tiles[t]);
   });

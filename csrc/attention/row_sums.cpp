@@ -55,7 +55,7 @@ void RowSums::add_aside(int64_t worker, Planes& planes, int64_t i, int64_t row, 
 
 void RowSums::finish() {
   if (target_.width == 0) return;
-  const int64_t workers = schedule_.workers(), rows = lists_.num_rows;
+  const int64_t workers = std::min(schedule_.workers(), schedule_.threads), rows = lists_.num_rows;
   parallel_workers(workers, [&](int64_t w) { finish_rows({rows * w / workers, rows * (w + 1) / workers}); });
 }
 

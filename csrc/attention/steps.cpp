@@ -42,9 +42,9 @@ void pair_scores(const sf_pattern& pattern, const sf_rows& q, const sf_rows& k, 
 void pair_aggregate(const sf_pattern& pattern, const float* weights, const sf_rows& rows, const sf_rows& out,
                     bool to_keys, int64_t threads) {
   const std::vector<Tile> tiles = make_tiles(pattern);
-  const Schedule schedule(tiles, pattern.num_heads, threads, true);
+  const Schedule schedule(pattern, tiles, threads, true);
   RowSums sums(out, to_keys ? pattern.keys : pattern.queries, to_keys ? &Tile::keys : &Tile::queries, tiles, schedule);
-  parallel_workers(schedule.workers(), [&](int64_t worker) {
+  parallel_for(schedule.workers(), 1, threads, [&](int64_t worker, int64_t) {
     const Span heads = schedule.heads_of(worker);
     Planes sources(heads, rows.width), targets(heads, rows.width);
     PairList pairs;

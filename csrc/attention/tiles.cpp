@@ -10,7 +10,7 @@ namespace {
 // Long key lists are cut too, so that a few queries can occupy every thread. Each cut costs a partial result per
 // query, which kPartialRows bounds.
 constexpr int64_t kTileKeys = 2048, kPartialRows = 32768;
-constexpr int64_t kLeastSharedCost = 1 << 14;
+constexpr int64_t kLeastSharedCost = 1 << 14, kLeastTurnCost = 1 << 17, kMostTurns = 8;
 
 void check_lists(const sf_lists& lists, int64_t groups) {
   require(groups >= 0 && lists.offsets[0] == 0, "the pattern's offsets must start at 0");
@@ -31,6 +31,14 @@ Span piece(Span whole, int64_t index, int64_t pieces) {
 // In units of one pair and head; moving a row costs about as much as several pairs.
 int64_t cost(const Tile& tile) {
   return tile.queries.size() * tile.keys.size() + 4 * (tile.queries.size() + tile.keys.size());
+}
+
+// Each further worker sets up its own tables, and keeps its own sums of the key rows that it shares with another.
+int64_t turns_per_thread(const sf_pattern& pattern, const std::vector<Tile>& tiles, int64_t parts) {
+  int64_t total = 0, listed_keys = 0;
+  for (const Tile& tile : tiles) total += cost(tile), listed_keys += tile.keys.size();
+  if (listed_keys > 3 * pattern.keys.num_rows) return 1;
+  return std::clamp<int64_t>(total / parts / kLeastTurnCost, 1, kMostTurns);
 }
 
 }  // namespace
@@ -75,9 +83,12 @@ std::vector<Span> split_evenly(const std::vector<Tile>& tiles, int64_t heads, in
   return runs;
 }
 
-Schedule::Schedule(const std::vector<Tile>& tiles, int64_t heads, int64_t threads, bool divide_heads)
-    : head_parts(divide_heads && heads > 0 ? std::gcd(heads, threads) : 1),
-      heads_per_part(heads / head_parts),
-      tile_parts(split_evenly(tiles, heads_per_part, threads / head_parts)) {}
+Schedule::Schedule(const sf_pattern& pattern, const std::vector<Tile>& tiles, int64_t threads, bool divide_heads)
+    : threads(threads),
+      head_parts(divide_heads && pattern.num_heads > 0 ? std::gcd(pattern.num_heads, threads) : 1),
+      heads_per_part(pattern.num_heads / head_parts) {
+  const int64_t parts = threads / head_parts;
+  tile_parts = split_evenly(tiles, heads_per_part, threads > 1 ? parts * turns_per_thread(pattern, tiles, parts) : 1);
+}
 
 }  // namespace sf

@@ -49,9 +49,10 @@ void for_key_blocks(const Tile& tile, int64_t floats_per_key, Body&& body) {
 }
 
 // A fixed division of work for passes that add into shared rows, so that sums repeat bit for bit. Heads are divided
-// first, because workers on different heads never meet.
+// first, because workers on different heads never meet. There may be more workers than threads, which then take them
+// as they come free: no sum depends on the thread, and a slow core does not hold up the others.
 struct Schedule {
-  Schedule(const std::vector<Tile>& tiles, int64_t heads, int64_t threads, bool divide_heads);
+  Schedule(const sf_pattern& pattern, const std::vector<Tile>& tiles, int64_t threads, bool divide_heads);
 
   int64_t workers() const { return head_parts * static_cast<int64_t>(tile_parts.size()); }
   int64_t tile_part(int64_t worker) const { return worker / head_parts; }
@@ -61,7 +62,7 @@ struct Schedule {
     return {head_part(worker) * heads_per_part, (head_part(worker) + 1) * heads_per_part};
   }
 
-  int64_t head_parts, heads_per_part;
+  int64_t threads, head_parts, heads_per_part;
   std::vector<Span> tile_parts;
 };
 

@@ -60,8 +60,10 @@ def test_any_call_matches_the_reference(case, data):
         Case(((20, 35),) * 120, heads=3, tables=TABLES, bias="shared"),
         Case(((3, 9000), (130, 4100)), heads=2, width=4, mask="shared", causal=True, dropout=0.1),
         Case(((1, 40_000),), "offsets", heads=1, magnitude=30.0),
+        Case(((128, 1600), *((128, 200),) * 15), heads=1, width=4, value_width=4, tables=TABLES),
+        Case(((60, 70),) * 130, "offsets", heads=1, width=4, value_width=4, tables=TABLES),
     ],
-    ids=["shared keys", "cut key lists", "one query"],
+    ids=["shared keys", "cut key lists", "one query", "more parts than threads", "likewise, no key shared"],
 )
 def test_every_thread_count_is_right_and_repeats_bit_for_bit(case):
     expected, call = expectation(case), case.build(torch.float32)
