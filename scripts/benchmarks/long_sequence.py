@@ -7,14 +7,12 @@ Each case runs in a process of its own, whose peak memory is reported.
 """
 
 import argparse
-import multiprocessing
-import sys
 import time
 from dataclasses import dataclass
 
-import psutil
 import torch
 import torch.nn.functional as F
+from harness import in_new_process, peak_megabytes
 from torch import Tensor
 
 from stratformer.layers import Attention
@@ -39,17 +37,9 @@ def with_sdpa(layer: Attention, x: Tensor, context: Tensor, mask: Tensor) -> Ten
     return layer.to_out(F.scaled_dot_product_attention(q, k, v, mask[:, None, None]).transpose(1, 2).flatten(2))
 
 
-def peak_gb() -> float:
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset / 1e9
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-
-
 def measure(ours: bool, length: int, backward: bool, masked: float, backend: str) -> Result:
     torch.manual_seed(0)
-    before = peak_gb()
+    before = peak_megabytes()
     layer = Attention(
         dim=512, dim_head=64, heads=8, memory_efficient=True, q_bucket_size=1024, k_bucket_size=2048, backend=backend
     )
@@ -60,12 +50,12 @@ def measure(ours: bool, length: int, backward: bool, masked: float, backend: str
     out = layer(x, context, mask) if ours else with_sdpa(layer, x, context, mask)
     if backward:
         out.sum().backward()
-    seconds, cpu_seconds, peak = time.perf_counter() - start, time.process_time() - cpu_start, peak_gb()
+    seconds, cpu_seconds, peak = time.perf_counter() - start, time.process_time() - cpu_start, peak_megabytes()
 
     rows = torch.randperm(length)[:SAMPLED_ROWS]
     with torch.no_grad():
         error = (out[:, rows] - with_sdpa(layer, x[:, rows], context, mask)).abs().max().item()
-    return Result(seconds, cpu_seconds, peak, peak - before, error)
+    return Result(seconds, cpu_seconds, peak / 1000, (peak - before) / 1000, error)
 
 
 def main() -> None:
@@ -77,8 +67,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     def run(ours: bool, length: int, backward: bool) -> Result:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            result = pool.apply(measure, (ours, length, backward, arguments.masked, arguments.backend))
+        result = in_new_process(measure, ours, length, backward, arguments.masked, arguments.backend)
         print(
             f"| {'Attention' if ours else 'SDPA'} | {length:,} | {'yes' if backward else 'no'} | {result.seconds:.1f} "
             f"| {result.cpu_seconds:.1f} | {result.peak_gb:.2f} | {result.added_gb:.2f} | {result.error:.1e} |",
