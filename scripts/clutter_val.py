@@ -16,7 +16,7 @@ import numpy as np
 from omegaconf import OmegaConf
 
 from stratformer.cli._hydra import compose
-from stratformer.data.pasting import PasteObjects
+from stratformer.data.augment.pasting import PasteObjects
 from stratformer.data.points import Points
 from stratformer.data.setup import DataSetup
 from stratformer.io import write_cloud

@@ -21,9 +21,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from stratformer.ops.backends import triton as backend
-from stratformer.ops.backends.problem import Problem
-from stratformer.ops.backends.self_check import empty_gradients
+from stratformer.ops.attention.backends import triton as backend
+from stratformer.ops.attention.backends.problem import Problem
+from stratformer.ops.attention.backends.self_check import empty_gradients
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

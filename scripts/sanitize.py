@@ -18,11 +18,11 @@ SELECTION = ["tests/ops", "tests/geometry", "tests/layers", "-k", "(hypothesis o
 # Capturing only Python's streams lets a sanitizer's report through when it ends the process.
 RUN_TESTS = """
 import pathlib, sys, pytest
-from stratformer.ops import _native
-_native._FOLDER = pathlib.Path(sys.argv[1])
-if _native.refusal():
-    sys.exit(f"the sanitized kernels do not load: {_native.refusal()}")
-print("sanitized kernels:", *_native.supported_isas())
+from stratformer.ops import native
+native._FOLDER = pathlib.Path(sys.argv[1])
+if native.refusal():
+    sys.exit(f"the sanitized kernels do not load: {native.refusal()}")
+print("sanitized kernels:", *native.supported_isas())
 sys.exit(pytest.main(["-q", "--capture=sys", *sys.argv[2:]]))
 """
 

@@ -13,8 +13,8 @@ import torch
 from csrc.build import build_kernels, isas_for
 from csrc.toolchain import GnuToolchain, MsvcToolchain
 from stratformer.errors import InputError
-from stratformer.ops import _native, knn
-from stratformer.ops.backends import choose_backend
+from stratformer.ops import knn, native
+from stratformer.ops.attention.backends import choose_backend
 from tests.ops.attention_cases import CASES
 from tests.ops.attention_oracle import run_backend, run_oracle
 from tests.ops.conformance import assert_conforms
@@ -86,8 +86,8 @@ def test_kernels_build_without_warnings_and_work(build, tmp_path, variables, ope
     assert "warning:" not in printed
     assert ("has no OpenMP" in printed) == ("REFUSED" in variables and sys.platform != "darwin")
     with libraries_in(folder):
-        assert _native.build_record().openmp == openmp
-        assert _native.isa() == "portable"
+        assert native.build_record().openmp == openmp
+        assert native.isa() == "portable"
         assert choose_backend("auto", CPU, torch.float32).name == "cpu"
         assert_ops_work()
 

@@ -1,5 +1,5 @@
 // Sparse attention and its unfused steps. Tensors are float32 and indices int64. The structures are mirrored field by
-// field in stratformer/ops/backends/_cpu_structs.py.
+// field in stratformer/ops/attention/backends/_cpu_structs.py.
 #pragma once
 
 #include "common/api.h"

@@ -8,7 +8,7 @@ void grow(Buffer& buffer, size_t size) {
   if (buffer.size() < size) buffer.resize(size);
 }
 
-// The same hash as dropout_hash in stratformer/ops/backends/problem.py.
+// The same hash as dropout_hash in stratformer/ops/attention/backends/problem.py.
 SF_INLINE uint32_t mix(uint32_t bits) {
   bits = (bits ^ bits >> 16) * 0x7FEB352Du;
   bits = (bits ^ bits >> 15) * 0x846CA68Bu;

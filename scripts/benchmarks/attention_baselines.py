@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stratformer.ops import AttentionPattern, RelativePosition
-from stratformer.ops.backends.problem import position_bins
+from stratformer.ops.attention.backends.problem import position_bins
 from stratformer.structures.pattern import rows_at
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stratformer.data.folder import FolderDataset
+from stratformer.data.sources.folder import FolderDataset
 from stratformer.io import PointCloud, write_cloud
 
 FIELDS = ("classification", "return_number", "number_of_returns", "intensity")

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from stratformer import PointBatch
 from stratformer.models import SemanticSegmenter
-from stratformer.ops import _native
+from stratformer.ops import native
 
 S3DIS = {"voxel_size": 0.04, "channels": [48, 96, 192, 384], "depths": [2, 2, 6, 2], "heads": [3, 6, 12, 24]}
 CLASSES, PRODUCT_SIDE, LARGER = 13, 2048, 10
@@ -105,7 +105,7 @@ def compare(points: int = 80_000) -> list[Comparison]:
 
 def profile(points: int = 80_000, rounds: int = 3) -> dict[str, float]:
     """Milliseconds of a forward and backward pass, by kind of work."""
-    workload, call = Workload(room(points)), _native.call
+    workload, call = Workload(room(points)), native.call
     workload.differentiate()
     spent: Counter[str] = Counter()
 
@@ -117,7 +117,7 @@ def profile(points: int = 80_000, rounds: int = 3) -> dict[str, float]:
         )
 
     start = time.perf_counter_ns()
-    with mock.patch.object(_native, "call", timed):
+    with mock.patch.object(native, "call", timed):
         for _ in range(rounds):
             workload.differentiate()
     spent["torch, NumPy and Python"] = time.perf_counter_ns() - start - spent.total()

@@ -18,7 +18,7 @@ import torch
 from harness import Comparison, format_table
 
 from stratformer._files import write_text
-from stratformer.ops import _native
+from stratformer.ops import native
 
 SUITES = ("attention", "cross_attention", "geometry", "model")
 
@@ -29,7 +29,7 @@ def _machine() -> dict[str, Any]:
     return {
         "processor": names[0].split(":")[1].strip() if names else platform.processor(),
         "threads": torch.get_num_threads(),
-        "instruction_set": _native.isa(),
+        "instruction_set": native.isa(),
         "torch": torch.__version__,
     }
 
@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--points", type=int, default=80_000)
     parser.add_argument("--skip", nargs="+", default=[], help="attention baselines: sdpa, flex, edges, scatter")
     options = parser.parse_args()
-    if not _native.available():
+    if not native.available():
         parser.error("the compiled kernels are not usable; `stratformer doctor` says why")
     if "attention" in options.only and "scatter" not in options.skip and not importlib.util.find_spec("torch_scatter"):
         parser.error("torch-scatter is missing: run `make scatter`, or pass --skip scatter")

@@ -11,15 +11,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from stratformer.data.scenes import Scene
+from stratformer.checkpoint.format import Checkpoint
+from stratformer.checkpoint.settings import Tiling
 from stratformer.data.setup import open_dataset
-from stratformer.inference.blocks import SpooledScene
-from stratformer.inference.checkpoint import Checkpoint
-from stratformer.inference.evaluation import evaluate_scenes
-from stratformer.inference.passes import Block
-from stratformer.inference.scores import Evaluation
-from stratformer.inference.tables import format_table, percent
-from stratformer.inference.tiling import Tiling
+from stratformer.data.sources.scenes import Scene
+from stratformer.evaluation.scenes import evaluate_scenes
+from stratformer.evaluation.scores import Evaluation
+from stratformer.evaluation.tables import format_table, percent
+from stratformer.inference.tiles.blocks import SpooledScene
+from stratformer.inference.tiles.passes import Block
 
 
 def tile_widths(checkpoint: Checkpoint, scene: Scene, tiling: Tiling) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections import Counter
 from stratformer.data.inspection.experiment import Experiment
 from stratformer.data.inspection.findings import Findings
 from stratformer.data.inspection.labels import total_counts
-from stratformer.inference.tables import format_table
+from stratformer.evaluation.tables import format_table
 
 _MAX_FILE_ROWS = 30
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stratformer.inference.scores import Evaluation
+from stratformer.evaluation.scores import Evaluation
 from stratformer.viz import write_report
 
 

@@ -12,10 +12,10 @@ import torch
 
 from stratformer import __version__
 from stratformer.errors import InputError
-from stratformer.ops import _native
-from stratformer.ops._refusal import Refusal
-from stratformer.ops.backends import choose_backend
-from stratformer.ops.backends.checks import CHECKS
+from stratformer.ops import native
+from stratformer.ops.attention.backends import choose_backend
+from stratformer.ops.attention.backends.checks import CHECKS
+from stratformer.ops.native.refusals import Refusal
 
 FORMAT_VERSION = 1
 _PACKAGES = ("numpy", "triton", "torch-scatter", "lightning")
@@ -62,16 +62,16 @@ def _version(package: str) -> str | None:
 
 
 def _cpu_kernels() -> dict[str, Any]:
-    record, isa, notes = _native.build_record(), None, _native.notes()
-    if _native.available():
+    record, isa, notes = native.build_record(), None, native.notes()
+    if native.available():
         try:
-            isa = _native.isa()
+            isa = native.isa()
         except InputError as error:
             notes.append(str(error))
         notes += record.losses if record else []
     return {
         "instruction_set": isa,
-        "instruction_sets": list(_native.supported_isas()),
+        "instruction_sets": list(native.supported_isas()),
         "openmp": bool(record and record.openmp),
         "notes": notes,
     }
@@ -89,8 +89,8 @@ def _backend(name: str, devices: list[torch.device]) -> dict[str, Any]:
 
 def _check(name: str, device: torch.device) -> Refusal | None:
     try:
-        if name == "cpu" and _native.available():
-            _native.isa()
+        if name == "cpu" and native.available():
+            native.isa()
         return CHECKS[name](device, torch.float32)
     except (InputError, RuntimeError) as error:  # A full or lost GPU must not end the report.
         return Refusal(str(error))

@@ -13,19 +13,20 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from stratformer._files import atomic_path
+from stratformer.checkpoint.format import Checkpoint, read_checkpoint_file
+from stratformer.checkpoint.settings import EvaluationSettings
 from stratformer.cli._hydra import compose, literal_path, split_override
 from stratformer.cli._messages import plain_warnings
 from stratformer.cli._ranks import launched_rank, process_group, run_ranks
 from stratformer.cli._results import write_results
 from stratformer.data.setup import open_dataset
 from stratformer.errors import InputError
-from stratformer.inference.checkpoint import Checkpoint, read_checkpoint_file
+from stratformer.evaluation.overrides import with_overrides
+from stratformer.evaluation.scenes import evaluate_scenes
+from stratformer.evaluation.scores import Evaluation
+from stratformer.evaluation.submission import write_scannet_submission
+from stratformer.evaluation.tables import format_table, percent
 from stratformer.inference.engine import choose_device
-from stratformer.inference.evaluation import evaluate_scenes
-from stratformer.inference.overrides import with_overrides
-from stratformer.inference.scores import Evaluation, EvaluationSettings
-from stratformer.inference.submission import write_scannet_submission
-from stratformer.inference.tables import format_table, percent
 from stratformer.viz.report import SCORE_HEADINGS
 
 Config = dict[str, Any]
@@ -128,7 +129,7 @@ def _report(evaluation: Evaluation, path: str, config: Config, folder: Path) -> 
     if config["submission"]:
         print(f"Wrote {folder / 'submission'}")
     if config["logger"] == "wandb" and (run := read_checkpoint_file(path)["stratformer"]["run"]).get("wandb"):
-        from stratformer.training.wandb_run import log_evaluation  # here, because Lightning is slow to import
+        from stratformer.training.run.wandb_run import log_evaluation  # here, because Lightning is slow to import
 
         log_evaluation(evaluation, run, folder, split)
 

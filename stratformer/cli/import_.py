@@ -9,15 +9,15 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from stratformer.checkpoint.format import Checkpoint, Model
 from stratformer.cli._hydra import compose
 from stratformer.cli._messages import shell_words
-from stratformer.data.benchmarks.files import load_torch_file
+from stratformer.data.sources.files import load_torch_file
 from stratformer.errors import InputError
-from stratformer.inference.checkpoint import Checkpoint, Model
-from stratformer.models.backbone import StratifiedBackbone
-from stratformer.models.original import from_original_weights, original_name
+from stratformer.models.backbones.stratified.network import StratifiedBackbone
+from stratformer.models.backbones.stratified.original import from_original_weights, original_name
 from stratformer.models.semantic import SemanticSegmenter
-from stratformer.training.build import build_checkpoint
+from stratformer.training.run.build import build_checkpoint
 
 _RECIPES = "s3dis, s3dis_swin, scannet or scannet_swin"
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from stratformer.cli._messages import plain_warnings, shell_words
 from stratformer.cli._ranks import run_ranks
 from stratformer.errors import InputError
-from stratformer.inference.paths import check_adjacent_are_kept, find_inputs, is_finished, plan_outputs
 from stratformer.inference.predictor import Predictor
-from stratformer.inference.protocols import PROTOCOLS
+from stratformer.inference.tiles.protocols import PROTOCOLS
+from stratformer.survey.paths import check_adjacent_are_kept, find_inputs, is_finished, plan_outputs
 
 
 @plain_warnings()

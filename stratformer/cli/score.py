@@ -7,6 +7,8 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from stratformer.checkpoint.format import read_checkpoint_file
+from stratformer.checkpoint.settings import EvaluationSettings
 from stratformer.cli._hydra import compose
 from stratformer.cli._messages import plain_warnings
 from stratformer.cli._results import write_results
@@ -14,11 +16,10 @@ from stratformer.data.classes import ClassMap
 from stratformer.data.preprocessing import Preprocessing
 from stratformer.data.setup import DataSetup
 from stratformer.errors import InputError
-from stratformer.inference.checkpoint import read_checkpoint_file
-from stratformer.inference.labelled_files import has_instances, score_file
-from stratformer.inference.paths import distinct_names, find_inputs
-from stratformer.inference.scores import Evaluation, EvaluationSettings
+from stratformer.evaluation.labelled_files import has_instances, score_file
+from stratformer.evaluation.scores import Evaluation
 from stratformer.structures.cloud import field_key
+from stratformer.survey.paths import distinct_names, find_inputs
 
 
 def main(argv: list[str]) -> int:

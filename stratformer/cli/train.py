@@ -49,7 +49,7 @@ def main(argv: list[str]) -> int:
         print(yaml.safe_dump(config, allow_unicode=True, sort_keys=False), end="")
         return 0
 
-    from stratformer.training.fit import train  # here, so that --help and a mistyped override need not load torch
+    from stratformer.training.run.fit import train  # here, so that --help and a mistyped override need not load torch
 
     _find_own_modules(overrides)
     with plain_warnings():
@@ -96,7 +96,7 @@ def _find_own_modules(overrides: list[str]) -> None:
 
 def _run_sweep(overrides: list[str]) -> int:
     """Give each run a process of its own, so that it can start ranks and a failure does not end the others."""
-    from stratformer.training.run_folder import default_folder
+    from stratformer.training.run.folder import default_folder
 
     runs = list(expand_sweep(overrides))
     first, *_ = [_plain_config(run) for run in runs]  # a mistake in any run shows before the first starts

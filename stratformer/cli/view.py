@@ -67,9 +67,9 @@ def _existing_field(reader: CloudReader, name: str) -> str:
 
 def _settings_of(checkpoint: Path) -> dict[str, Any]:
     # These load torch, which viewing does not need otherwise.
+    from stratformer.checkpoint.format import read_checkpoint_file
     from stratformer.data.classes import ClassMap
     from stratformer.data.preprocessing import Preprocessing
-    from stratformer.inference.checkpoint import read_checkpoint_file
 
     stored = read_checkpoint_file(checkpoint)["stratformer"]
     preprocessing = Preprocessing.from_dict(stored["preprocessing"])

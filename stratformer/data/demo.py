@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from stratformer.data.classes import ClassMap
-from stratformer.data.folder import FolderDataset
-from stratformer.data.scenes import Scene, SceneDataset
+from stratformer.data.sources.folder import FolderDataset
+from stratformer.data.sources.scenes import Scene, SceneDataset
 from stratformer.errors import InputError
 from stratformer.io import write_cloud
 from stratformer.structures.cloud import PointCloud

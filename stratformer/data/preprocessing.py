@@ -12,12 +12,12 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from stratformer.data.classes import IGNORED, ClassMap, as_codes
-from stratformer.data.features import Feature, describe_fields, scalar_field
-from stratformer.data.heights import heights_above
+from stratformer.data.features.builtin import Feature, describe_fields, scalar_field
+from stratformer.data.features.heights import heights_above
 from stratformer.data.points import Points
 from stratformer.data.samples import Sample
 from stratformer.errors import InputError
-from stratformer.ops.voxels import voxel_sample
+from stratformer.ops.spatial.voxels import voxel_sample
 from stratformer.structures.cloud import PointCloud
 
 _HEIGHT_CELL_VOXELS = 2

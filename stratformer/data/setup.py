@@ -16,16 +16,16 @@ from typing import Any
 import numpy as np
 
 from stratformer._settings import reject_unknown
-from stratformer.data.augmentation import Augmentations
-from stratformer.data.cache import Cache, open_cache
+from stratformer.data.augment.pipeline import Augmentations
 from stratformer.data.classes import ClassMap
-from stratformer.data.preparation import read_survey, write_blocks, write_survey
-from stratformer.data.prepared import PreparedScene
 from stratformer.data.preprocessing import Preprocessing
-from stratformer.data.scenes import Scene, SceneDataset
-from stratformer.data.statistics import Survey
-from stratformer.data.training_set import Sampling, TrainingSet
-from stratformer.data.validation import Validation, choose_validation
+from stratformer.data.sampling.training_set import Sampling, TrainingSet
+from stratformer.data.sampling.validation import Validation, choose_validation
+from stratformer.data.sources.scenes import Scene, SceneDataset
+from stratformer.data.store.cache import Cache, open_cache
+from stratformer.data.store.preparation import read_survey, write_blocks, write_survey
+from stratformer.data.store.prepared import PreparedScene
+from stratformer.data.store.statistics import Survey
 from stratformer.errors import InputError
 from stratformer.structures.cloud import field_key
 
@@ -33,11 +33,11 @@ log = logging.getLogger(__name__)
 
 # Checkpoints name their data set by these keys, so loading one never imports anything else.
 DATASET_KINDS = {
-    "folder": "stratformer.data.folder:FolderDataset",
+    "folder": "stratformer.data.sources.folder:FolderDataset",
     "demo": "stratformer.data.demo:DemoDataset",
-    "s3dis": "stratformer.data.benchmarks.s3dis:S3DISDataset",
-    "scannet": "stratformer.data.benchmarks.scannet:ScanNetDataset",
-    "pointcept": "stratformer.data.benchmarks.pointcept:PointceptDataset",
+    "s3dis": "stratformer.data.sources.s3dis:S3DISDataset",
+    "scannet": "stratformer.data.sources.scannet:ScanNetDataset",
+    "pointcept": "stratformer.data.sources.pointcept:PointceptDataset",
 }
 _OWN_KEYS = ("root", "dataset", "classes", "ignore", "augment", "cache_dir")
 _MAX_SPACING_VOXELS = 5

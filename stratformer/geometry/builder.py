@@ -11,9 +11,9 @@ from torch import Tensor
 
 from stratformer.errors import InputError
 from stratformer.geometry.windows import LevelPoints, PatternBuilder, grid_cells, rows_by_cell, sample_counts
-from stratformer.ops.coordinates import host_offsets, host_points, offsets_of
-from stratformer.ops.point_tree import PointTree
-from stratformer.ops.sampling import checked_counts
+from stratformer.ops.spatial.coordinates import host_offsets, host_points, offsets_of
+from stratformer.ops.spatial.point_tree import PointTree
+from stratformer.ops.spatial.sampling import checked_counts
 from stratformer.structures.hierarchy import Hierarchy, Level, Windows
 
 DOWN_RATIO = 4

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stratformer.ops.voxels import label_cells, lowest_corner
-from stratformer.ops.window_groups import rows_by_label, stratified_groups
+from stratformer.ops.spatial.voxels import label_cells, lowest_corner
+from stratformer.ops.spatial.window_groups import rows_by_label, stratified_groups
 from stratformer.structures.hierarchy import Windows
 from stratformer.structures.pattern import AttentionPattern
 

@@ -1,6 +1,7 @@
 """Applies checkpoints to point clouds of any size."""
 
-from stratformer.inference.instances import InstanceSettings, SceneInstances, extract_instances
+from stratformer.checkpoint.settings import InstanceSettings
+from stratformer.inference.instances.extraction import SceneInstances, extract_instances
 from stratformer.inference.predictor import FileSummary, Prediction, Predictor
 
 __all__ = ["FileSummary", "InstanceSettings", "Prediction", "Predictor", "SceneInstances", "extract_instances"]

@@ -12,18 +12,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from stratformer.checkpoint.format import Checkpoint
+from stratformer.checkpoint.settings import InstanceSettings
 from stratformer.data.points import Points
 from stratformer.data.samples import collate
 from stratformer.errors import InputError
-from stratformer.inference.blocks import POINTS_PER_BLOCK, SpooledScene
-from stratformer.inference.checkpoint import Checkpoint
-from stratformer.inference.instances import InstanceSettings, SceneInstances, extract_instances
-from stratformer.inference.passes import Block, Pass, PassInput, batched
+from stratformer.inference.instances.extraction import SceneInstances, extract_instances
 from stratformer.inference.plausibility import warn_about_input
 from stratformer.inference.prefetch import prefetch
-from stratformer.inference.protocols import protocol_named
-from stratformer.inference.tiling import Box
-from stratformer.inference.voting import SceneVotes
+from stratformer.inference.tiles.blocks import POINTS_PER_BLOCK, SpooledScene
+from stratformer.inference.tiles.passes import Block, Pass, PassInput, batched
+from stratformer.inference.tiles.protocols import protocol_named
+from stratformer.inference.tiles.tiling import Box
+from stratformer.inference.tiles.voting import SceneVotes
 from stratformer.structures.batch import PointBatch
 
 # Small tiles are batched up to this many voxels. A CPU is fastest while activations stay in its cache.

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from stratformer.data.points import Points
-from stratformer.data.statistics import point_spacing
-from stratformer.inference.blocks import SpooledScene
+from stratformer.data.store.statistics import point_spacing
+from stratformer.inference.tiles.blocks import SpooledScene
 
 _LARGEST_USUAL_RATIO = 2.4  # of point spacings: about six times the density. Feet give 3.28.
 _FEWEST_POINTS = 100

@@ -16,14 +16,14 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from stratformer.checkpoint.format import Checkpoint
 from stratformer.data.points import Points
 from stratformer.errors import InputError
-from stratformer.inference.blocks import SpooledScene
-from stratformer.inference.checkpoint import Checkpoint
 from stratformer.inference.classification import check_codes_fit, new_classification
 from stratformer.inference.engine import Engine, choose_device
-from stratformer.inference.spool import ROWS_PER_PAGE
-from stratformer.inference.voting import SceneVotes, Segmentation
+from stratformer.inference.tiles.blocks import SpooledScene
+from stratformer.inference.tiles.spool import ROWS_PER_PAGE
+from stratformer.inference.tiles.voting import SceneVotes, Segmentation
 from stratformer.io import WRITABLE_SUFFIXES, CloudReader, PointCloud, copy_cloud, open_cloud
 
 PathLike = str | os.PathLike[str]

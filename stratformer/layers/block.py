@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from stratformer.layers.linear import Linear, NormLinear
-from stratformer.ops.dense import residual_mlp
+from stratformer.ops.fused.dense import residual_mlp
 from stratformer.structures.hierarchy import Windows
 
 MLP_RATIO = 4

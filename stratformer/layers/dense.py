@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from stratformer.layers._sets import equal_offsets, set_of_rows
-from stratformer.ops.attention import sparse_attention
+from stratformer.ops.attention.function import sparse_attention
 from stratformer.structures.pattern import AttentionPattern
 
 # From this many pairs in the average set, a call of torch's kernel for each set beats one call of ours for all.

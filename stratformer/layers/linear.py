@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from stratformer.ops.dense import fused_linear
+from stratformer.ops.fused.dense import fused_linear
 
 INITIAL_STD = 0.02
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from stratformer.errors import InputError
 from stratformer.layers._sets import as_bool, checked_offsets, equal_offsets
 from stratformer.layers.lsh_chunks import LARGEST_AUTOMATIC_FACTOR, MOST_BUCKETS, lsh_chunks
-from stratformer.ops.attention import sparse_attention
+from stratformer.ops.attention.function import sparse_attention
 from stratformer.structures.pattern import AttentionPattern
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from stratformer.layers.linear import Linear
 from stratformer.layers.norm import point_norm
-from stratformer.ops.dense import fused_linear
-from stratformer.ops.kernel_points import kernel_point_sums
+from stratformer.ops.fused.dense import fused_linear
+from stratformer.ops.fused.kernel_points import kernel_point_sums
 
 KERNEL_RADIUS_VOXELS = 1.5
 _MOMENTUM = 0.02

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from stratformer.layers.linear import NormLinear
-from stratformer.ops.pooling import neighbour_max, neighbour_sum
+from stratformer.ops.fused.pooling import neighbour_max, neighbour_sum
 from stratformer.structures.hierarchy import Level
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stratformer.layers.linear import INITIAL_STD
-from stratformer.ops.attention import packed_attention
+from stratformer.ops.attention.function import packed_attention
 from stratformer.structures.hierarchy import Windows
 from stratformer.structures.position import RelativePosition
 

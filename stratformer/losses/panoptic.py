@@ -13,7 +13,7 @@ from stratformer.errors import InputError
 from stratformer.losses.matching import NO_OBJECT, UNKNOWN, Targets
 from stratformer.losses.semantic import SemanticLoss
 from stratformer.losses.set_loss import SetLoss
-from stratformer.models.decoder.output import PanopticOutput
+from stratformer.models.heads.decoder.output import PanopticOutput
 from stratformer.ops.scenes import reduce_rows
 from stratformer.structures.batch import PointBatch
 

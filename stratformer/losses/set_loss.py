@@ -9,8 +9,8 @@ from torch import Tensor
 
 from stratformer._settings import require_between, require_choice
 from stratformer.losses.matching import UNKNOWN, Assignment, Targets, match_cheapest, match_seeds, matching_costs
-from stratformer.models.decoder.masks import full_precision
-from stratformer.models.decoder.output import QueryPrediction
+from stratformer.models.heads.decoder.masks import full_precision
+from stratformer.models.heads.decoder.output import QueryPrediction
 
 
 @dataclass

@@ -1,8 +1,8 @@
 """Networks. They take plain arguments, which a checkpoint can store."""
 
-from stratformer.models.backbone import StratifiedBackbone
-from stratformer.models.decoder.output import PanopticOutput, QueryPrediction
-from stratformer.models.original import from_original_weights
+from stratformer.models.backbones.stratified.network import StratifiedBackbone
+from stratformer.models.backbones.stratified.original import from_original_weights
+from stratformer.models.heads.decoder.output import PanopticOutput, QueryPrediction
 from stratformer.models.panoptic import PanopticSegmenter
 from stratformer.models.semantic import SemanticSegmenter
 

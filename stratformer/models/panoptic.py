@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from stratformer._settings import require
 from stratformer.geometry.builder import GeometryBuilder
-from stratformer.models.backbone import StratifiedBackbone
-from stratformer.models.decoder.decoder import QueryDecoder
-from stratformer.models.decoder.output import PanopticOutput
-from stratformer.models.decoder.settings import DecoderSettings
+from stratformer.models.backbones.stratified.network import StratifiedBackbone
+from stratformer.models.heads.decoder.decoder import QueryDecoder
+from stratformer.models.heads.decoder.output import PanopticOutput
+from stratformer.models.heads.decoder.settings import DecoderSettings
 from stratformer.models.plugins import build, plain
 from stratformer.models.semantic import SemanticHead
 from stratformer.structures.batch import PointBatch

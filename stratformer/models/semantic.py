@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from stratformer.geometry.builder import GeometryBuilder
 from stratformer.layers.linear import Linear
 from stratformer.layers.norm import point_norm
-from stratformer.models.backbone import StratifiedBackbone
-from stratformer.models.layout import check_integer
+from stratformer.models.backbones.stratified.layout import check_integer
+from stratformer.models.backbones.stratified.network import StratifiedBackbone
 from stratformer.models.plugins import build, plain
 from stratformer.structures.batch import PointBatch
 

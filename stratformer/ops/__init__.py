@@ -1,9 +1,9 @@
 """Sparse attention and point-cloud geometry as functions. They need only torch and NumPy."""
 
-from stratformer.ops.attention import sparse_attention
-from stratformer.ops.neighbours import knn, radius_neighbours
-from stratformer.ops.pairs import pair_aggregate, pair_scores, pair_softmax
-from stratformer.ops.sampling import farthest_point_sample
+from stratformer.ops.attention.function import sparse_attention
+from stratformer.ops.attention.pairs import pair_aggregate, pair_scores, pair_softmax
+from stratformer.ops.spatial.neighbours import knn, radius_neighbours
+from stratformer.ops.spatial.sampling import farthest_point_sample
 from stratformer.structures.pattern import AttentionPattern
 from stratformer.structures.position import RelativePosition
 

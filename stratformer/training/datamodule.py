@@ -11,9 +11,9 @@ from lightning.pytorch import LightningDataModule
 from torch import Generator
 from torch.utils.data import DataLoader, Dataset
 
-from stratformer.data.plan import BatchPlan, SampleKey
 from stratformer.data.samples import collate
-from stratformer.data.training_set import TrainingSet
+from stratformer.data.sampling.plan import BatchPlan, SampleKey
+from stratformer.data.sampling.training_set import TrainingSet
 from stratformer.structures.batch import PointBatch
 from stratformer.training.settings import LoaderSettings
 

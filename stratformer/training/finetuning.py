@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stratformer.checkpoint.format import Checkpoint, read_checkpoint_file
 from stratformer.data.classes import ClassMap
 from stratformer.data.preprocessing import Preprocessing
 from stratformer.errors import InputError
-from stratformer.inference.checkpoint import Checkpoint, read_checkpoint_file
 
 log = logging.getLogger(__name__)
 

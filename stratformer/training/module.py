@@ -14,12 +14,12 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor, nn
 
+from stratformer.checkpoint.format import Checkpoint
 from stratformer.errors import InputError
-from stratformer.inference.checkpoint import Checkpoint
-from stratformer.inference.scores import Evaluation
+from stratformer.evaluation.scores import Evaluation
 from stratformer.structures.batch import PointBatch
+from stratformer.training.callbacks.panels import SceneView
 from stratformer.training.optimisation import Schedule, build_optimizer
-from stratformer.training.panels import SceneView
 from stratformer.training.ranks import gather_lists, sum_over_ranks
 from stratformer.training.settings import Settings
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from stratformer.checkpoint.format import Checkpoint
 from stratformer.cli.main import main
-from stratformer.inference.checkpoint import Checkpoint
 from stratformer.io import read_cloud
 from tests.data.benchmarks.miniatures import SCANNET_LAYOUTS
 from tests.models.golden import Golden

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from stratformer.cli.main import main
-from stratformer.inference.paths import plan_outputs
 from stratformer.io import read_cloud
+from stratformer.survey.paths import plan_outputs
 from tests.inference.scans import survey, survey_checkpoint
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import pdist
 
-from stratformer.data.augmentation import Augmentations
+from stratformer.data.augment.pipeline import Augmentations
 from stratformer.data.points import Points
 from stratformer.errors import InputError
 

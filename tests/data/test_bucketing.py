@@ -6,7 +6,7 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stratformer.data.bucketing import LengthBucketSampler
+from stratformer.data.sampling.bucketing import LengthBucketSampler
 from stratformer.errors import InputError
 
 BOUNDARIES, SIZES = [8, 16, 32], [6, 4, 2, 1]

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from scipy.spatial import cKDTree
 
-from stratformer.data import cache, preparation, statistics, validation
-from stratformer.data.plan import SampleKey
-from stratformer.data.prepared import PreparedScene
-from stratformer.data.scenes import FileScene
+from stratformer.data.sampling import validation
+from stratformer.data.sampling.plan import SampleKey
+from stratformer.data.sources.scenes import FileScene
+from stratformer.data.store import cache, preparation, statistics
+from stratformer.data.store.prepared import PreparedScene
 from stratformer.errors import InputError
 from stratformer.io import write_cloud
 from tests.data.helpers import field_scan, first_samples, setup_for, write_folder

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.spatial import cKDTree
 
-from stratformer.data.local_shape import fit_planes
+from stratformer.data.features.local_shape import fit_planes
 
 
 def test_planes_match_an_eigendecomposition():

@@ -6,7 +6,7 @@ import pytest
 from scipy.spatial import cKDTree
 from scipy.spatial.transform import Rotation
 
-from stratformer.data.pasting import PasteObjects
+from stratformer.data.augment.pasting import PasteObjects
 from stratformer.data.points import Points
 from stratformer.errors import InputError
 

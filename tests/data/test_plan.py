@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stratformer.data.plan import BatchPlan
+from stratformer.data.sampling.plan import BatchPlan
 from stratformer.errors import InputError
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from scipy.spatial import cKDTree
 
-from stratformer.data.plan import SampleKey
-from stratformer.data.statistics import point_spacing
+from stratformer.data.sampling.plan import SampleKey
+from stratformer.data.store.statistics import point_spacing
 from stratformer.io import PointCloud, write_cloud
 from tests.data.helpers import field_scan, first_samples, setup_for, write_folder
 

@@ -20,7 +20,8 @@ def rooms_model(tmp_path_factory):
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """Makes a few thousand points take the path of a huge file: many blocks and pages, all on disk."""
-    monkeypatch.setattr("stratformer.inference.blocks.POINTS_PER_BLOCK", 400)
-    monkeypatch.setattr("stratformer.inference.spool._BYTES_IN_MEMORY", 1)
-    for module in ("spool", "voting", "merging", "predictor", "evaluation"):
+    monkeypatch.setattr("stratformer.inference.tiles.blocks.POINTS_PER_BLOCK", 400)
+    monkeypatch.setattr("stratformer.inference.tiles.spool._BYTES_IN_MEMORY", 1)
+    for module in ("tiles.spool", "tiles.voting", "instances.merging", "predictor"):
         monkeypatch.setattr(f"stratformer.inference.{module}.ROWS_PER_PAGE", 700)
+    monkeypatch.setattr("stratformer.evaluation.scenes.ROWS_PER_PAGE", 700)

@@ -4,11 +4,11 @@ import laspy
 import numpy as np
 import torch
 
+from stratformer.checkpoint.format import Checkpoint
+from stratformer.checkpoint.settings import Tiling
 from stratformer.data.classes import ClassMap
 from stratformer.data.demo import DemoDataset
 from stratformer.data.preprocessing import Preprocessing
-from stratformer.inference.checkpoint import Checkpoint
-from stratformer.inference.tiling import Tiling
 from stratformer.models.panoptic import PanopticSegmenter
 from stratformer.models.semantic import SemanticSegmenter
 from stratformer.structures.batch import PointBatch

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
+from stratformer.checkpoint import format as module
+from stratformer.checkpoint.format import Checkpoint
 from stratformer.errors import InputError
-from stratformer.inference import checkpoint as module
-from stratformer.inference.checkpoint import Checkpoint
 from tests.inference.scans import rooms_checkpoint, survey_checkpoint
 
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from stratformer.checkpoint.format import Checkpoint
+from stratformer.checkpoint.settings import Tiling
 from stratformer.data.classes import ClassMap
 from stratformer.data.preprocessing import Preprocessing
 from stratformer.errors import InputError
-from stratformer.inference.blocks import SpooledScene
-from stratformer.inference.checkpoint import Checkpoint
 from stratformer.inference.engine import Engine, choose_device
-from stratformer.inference.tiling import Tiling
+from stratformer.inference.tiles.blocks import SpooledScene
 from stratformer.io import PointCloud
 
 

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from stratformer.data.classes import ClassMap
 from stratformer.data.setup import open_dataset
 from stratformer.errors import InputError
-from stratformer.inference.evaluation import evaluate_scenes
-from stratformer.inference.scores import Evaluation
-from stratformer.inference.voting import Segmentation, instance_masks
+from stratformer.evaluation.scenes import evaluate_scenes
+from stratformer.evaluation.scores import Evaluation
+from stratformer.inference.tiles.voting import Segmentation, instance_masks
 from tests.inference.scans import ROOMS, rooms_checkpoint
 
 CLASSES = ClassMap.from_dict({"classes": ["floor", {"name": "chair", "thing": True}, "absent"]})

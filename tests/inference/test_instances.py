@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
+from stratformer.checkpoint.settings import InstanceSettings
 from stratformer.errors import InputError
-from stratformer.inference.instances import InstanceSettings, extract_instances
-from stratformer.inference.parts import connected_parts
+from stratformer.inference.instances.extraction import extract_instances
+from stratformer.inference.instances.parts import connected_parts
 from stratformer.models import PanopticOutput, QueryPrediction
 
 SIZE = 100

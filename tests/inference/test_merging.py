@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from stratformer.inference.merging import InstanceMerger
-from stratformer.inference.tiling import Box, Tiling, plan_tiles
+from stratformer.checkpoint.settings import Tiling
+from stratformer.inference.instances.merging import InstanceMerger
+from stratformer.inference.tiles.tiling import Box, plan_tiles
 
 SIDE = 40
 CENTRES = np.indices((SIDE, SIDE, 1)).reshape(3, -1).T + 0.5

@@ -12,11 +12,11 @@ from stratformer.cli._hydra import compose
 from stratformer.cli.main import main
 from stratformer.data.setup import open_dataset
 from stratformer.errors import InputError
-from stratformer.inference.scores import Evaluation
-from stratformer.inference.submission import write_scannet_submission
-from stratformer.inference.voting import Segmentation
+from stratformer.evaluation.scores import Evaluation
+from stratformer.evaluation.submission import write_scannet_submission
+from stratformer.inference.tiles.voting import Segmentation
 from stratformer.metrics import InstanceAP, SemanticConfusion
-from stratformer.training.build import build_checkpoint
+from stratformer.training.run.build import build_checkpoint
 from tests.data.benchmarks.miniatures import SCANNET_LAYOUTS, SCANNET_SPLITS, scannet_scan
 
 CLASSES = open_dataset({"kind": "scannet"}, None).classes

@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stratformer.checkpoint.settings import Tiling
 from stratformer.errors import InputError
-from stratformer.inference.tiling import Box, Tiling, plan_tiles
+from stratformer.inference.tiles.tiling import Box, plan_tiles
 
 
 def tiles_of(cells, tiling):

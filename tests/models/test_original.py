@@ -5,8 +5,8 @@ import torch
 
 from stratformer.errors import InputError
 from stratformer.models import SemanticSegmenter, from_original_weights
-from stratformer.models.original import original_name
-from stratformer.ops import _native
+from stratformer.models.backbones.stratified.original import original_name
+from stratformer.ops import native
 from tests.models.golden import CASES, Golden
 from tests.ops.geometry_cases import use_kernels
 
@@ -21,7 +21,7 @@ def s3dis(shared):
     return Golden.load(shared, "s3dis")
 
 
-@pytest.mark.parametrize("kernels", ["plain", *_native.ISAS])
+@pytest.mark.parametrize("kernels", ["plain", *native.ISAS])
 def test_golden_case(golden, kernels, monkeypatch):
     use_kernels(kernels, monkeypatch)
     monkeypatch.setenv("STRATFORMER_BACKEND", "reference" if kernels == "plain" else "cpu")

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from stratformer.ops import _native
-from stratformer.ops.backends.checks import CHECKS
+from stratformer.ops import native
+from stratformer.ops.attention.backends.checks import CHECKS
 
 GPU = torch.device("cuda", 0) if torch.cuda.is_available() else None
-IMPLEMENTATIONS = ["reference", "scatter", *(f"cpu-{isa}" for isa in _native.ISAS), "triton"]
+IMPLEMENTATIONS = ["reference", "scatter", *(f"cpu-{isa}" for isa in native.ISAS), "triton"]
 
 
 class Backend(NamedTuple):
@@ -24,13 +24,13 @@ def use_backend(implementation, monkeypatch):
     name, _, isa = implementation.partition("-")
     device = torch.device("cpu") if name == "cpu" or GPU is None else GPU
     # After a failed self-check, the suite is what shows where the kernels go wrong.
-    monkeypatch.setattr("stratformer.ops.backends.checks.self_check", lambda *_: None)
+    monkeypatch.setattr("stratformer.ops.attention.backends.checks.self_check", lambda *_: None)
     refusal = CHECKS[name](device, torch.float32)
     if refusal is not None:
         required = name in os.environ.get("STRATFORMER_REQUIRE_BACKENDS", "").split(",")
         (pytest.fail if required else pytest.skip)(f"{name}: {refusal.reason}")
     if isa:
-        if isa not in _native.supported_isas():
+        if isa not in native.supported_isas():
             pytest.skip(f"this processor or build has no {isa}")
         monkeypatch.setenv("STRATFORMER_CPU_ISA", isa)
     if name == "triton" and GPU is None:
@@ -41,7 +41,7 @@ def use_backend(implementation, monkeypatch):
 def use_gpu_tiles(backend, monkeypatch):
     """Make the interpreter cut the work as a GPU would."""
     if backend.name == "triton":
-        monkeypatch.setattr("stratformer.ops.backends.triton.plan.WIDEN_TILES", False)
+        monkeypatch.setattr("stratformer.ops.attention.backends.triton.plan.WIDEN_TILES", False)
 
 
 @contextlib.contextmanager

@@ -5,20 +5,20 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from stratformer.ops import _native
+from stratformer.ops import native
 
 
 def use_kernels(name, monkeypatch):
     """Run on one instruction set, or as an installation without the compiled library ("plain")."""
     if name == "plain":
-        monkeypatch.setattr(_native, "available", lambda: False)
-    elif name in _native.supported_isas():
+        monkeypatch.setattr(native, "available", lambda: False)
+    elif name in native.supported_isas():
         monkeypatch.setenv("STRATFORMER_CPU_ISA", name)
     else:
         pytest.skip(f"this processor or build has no {name}")
 
 
-@pytest.fixture(params=["plain", *_native.ISAS])
+@pytest.fixture(params=["plain", *native.ISAS])
 def kernels(request, monkeypatch):
     use_kernels(request.param, monkeypatch)
     return request.param

@@ -3,19 +3,20 @@
 import contextlib
 from unittest import mock
 
-from stratformer.ops import _native, backends
-from stratformer.ops.backends import checks
+from stratformer.ops import native
+from stratformer.ops.attention import backends
+from stratformer.ops.attention.backends import checks
 
 
 def _forget():
-    for cached in (_native._load, _native.supported_isas, _native._best_isa, checks._import):
+    for cached in (native._load, native.supported_isas, native._best_isa, checks._import):
         cached.cache_clear()
     backends._warned.clear()
 
 
 @contextlib.contextmanager
 def libraries_in(folder):
-    with mock.patch.object(_native, "_FOLDER", folder), mock.patch.dict("os.environ") as environment:
+    with mock.patch.object(native, "_FOLDER", folder), mock.patch.dict("os.environ") as environment:
         environment.pop("STRATFORMER_CPU_ISA", None)
         environment.pop("STRATFORMER_BACKEND", None)
         _forget()

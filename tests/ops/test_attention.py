@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from stratformer.ops import AttentionPattern, RelativePosition, sparse_attention
-from stratformer.ops._attention_op import attention
-from stratformer.ops.attention import _options
+from stratformer.ops.attention.function import _options
+from stratformer.ops.attention.op import attention
 from tests.ops.conformance import use_backend
 
 PATTERN = AttentionPattern.from_offsets(torch.tensor([0, 2, 3, 4]), torch.tensor([0, 3, 3, 5]))

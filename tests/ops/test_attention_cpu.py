@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stratformer.ops import AttentionPattern, RelativePosition, _native, sparse_attention
+from stratformer.ops import AttentionPattern, RelativePosition, native, sparse_attention
 from tests.ops.attention_cases import Case
 from tests.ops.attention_oracle import TABLES, run_backend
 from tests.ops.conformance import assert_conforms, use_backend
@@ -48,7 +48,7 @@ cases = st.builds(
 @given(cases, st.data())
 def test_any_call_matches_the_reference(case, data):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("STRATFORMER_CPU_ISA", data.draw(st.sampled_from(_native.supported_isas())))
+        patch.setenv("STRATFORMER_CPU_ISA", data.draw(st.sampled_from(native.supported_isas())))
         with threads(data.draw(st.integers(1, 4))):
             ours = results(case)
     assert_conforms(ours, *expectation(case))

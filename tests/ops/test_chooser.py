@@ -14,14 +14,14 @@ import torch
 import stratformer
 from stratformer._build_record import library_name
 from stratformer.errors import InputError
-from stratformer.ops import _native
-from stratformer.ops.backends import checks, choose_backend, reference, self_check
+from stratformer.ops import native
+from stratformer.ops.attention.backends import checks, choose_backend, reference, self_check
 from tests.ops.libraries import libraries_in
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
-BUILT = _native._FOLDER
+BUILT = native._FOLDER
 
-needs_kernels = pytest.mark.skipif(not _native.available(), reason="needs the compiled kernels")
+needs_kernels = pytest.mark.skipif(not native.available(), reason="needs the compiled kernels")
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def shadow(libraries, tmp_path, monkeypatch):
     def replace(package, line):
         (tmp_path / f"{package}.py").write_text(line)
         monkeypatch.syspath_prepend(tmp_path)
-        for module in (package, "stratformer.ops.backends.scatter"):
+        for module in (package, "stratformer.ops.attention.backends.scatter"):
             monkeypatch.setitem(sys.modules, module, None)  # so that the undo also removes a stand-in
             del sys.modules[module]
 
@@ -121,25 +121,25 @@ def test_a_bad_library_is_a_reason_and_not_a_crash(libraries, damage, reason):
 
 
 def _interface():
-    return _native.build_record().interface.encode()
+    return native.build_record().interface.encode()
 
 
-@pytest.mark.skipif("avx2" not in _native.supported_isas(), reason="needs two instruction sets")
+@pytest.mark.skipif("avx2" not in native.supported_isas(), reason="needs two instruction sets")
 def test_a_bad_fast_library_leaves_the_slower_ones(libraries, monkeypatch):
-    for isa in _native.ISAS[1:]:
+    for isa in native.ISAS[1:]:
         (libraries / library_name(isa, sys.platform)).write_bytes(b"junk")
     with pytest.warns(UserWarning, match="portable kernels instead of avx.*library broken"):
-        assert _native.isa() == "portable"
+        assert native.isa() == "portable"
     for isa, reason in [("avx2", "library broken"), ("neon", "there is no such instruction set")]:
         monkeypatch.setenv("STRATFORMER_CPU_ISA", isa)
         with pytest.raises(InputError, match=f"STRATFORMER_CPU_ISA={isa} cannot run: {reason}"):
-            _native.isa()
+            native.isa()
 
 
 def test_junk_libraries_and_no_other_packages_leave_ops_and_layers_working(tmp_path):
     package = shutil.copytree(Path(stratformer.__file__).parent, tmp_path / "stratformer")
     (package / "ops" / "_lib").mkdir(exist_ok=True)
-    for name in [*(library_name(isa, sys.platform) for isa in _native.ISAS), "build.json"]:
+    for name in [*(library_name(isa, sys.platform) for isa in native.ISAS), "build.json"]:
         (package / "ops" / "_lib" / name).write_text("junk")
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['scipy', 'lightning', 'hydra', 'torch_scatter', 'triton']))\n"

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from stratformer.ops import AttentionPattern, RelativePosition, sparse_attention
-from stratformer.ops.attention import packed_attention
+from stratformer.ops.attention.function import packed_attention
 from tests.ops.attention_cases import CASES
 from tests.ops.attention_oracle import run_backend, run_oracle
 from tests.ops.conformance import (
@@ -61,7 +61,7 @@ def test_half_precision(backend, name, dtype):
 @pytest.mark.parametrize("implementation", ["reference", "scatter"])
 @pytest.mark.parametrize("name", ["windows with every keyword", "long key lists"])
 def test_float64_in_many_chunks(implementation, name, monkeypatch):
-    monkeypatch.setattr("stratformer.ops.backends.reference.CHUNK_ELEMENTS", 2000)
+    monkeypatch.setattr("stratformer.ops.attention.backends.reference.CHUNK_ELEMENTS", 2000)
     check(name, torch.float64, use_backend(implementation, monkeypatch))
 
 

@@ -5,13 +5,13 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from stratformer.ops import _native
-from stratformer.ops.dense import fused_linear, residual_mlp
-from stratformer.ops.kernel_points import kernel_point_sums
-from stratformer.ops.pooling import neighbour_max, neighbour_sum
+from stratformer.ops import native
+from stratformer.ops.fused.dense import fused_linear, residual_mlp
+from stratformer.ops.fused.kernel_points import kernel_point_sums
+from stratformer.ops.fused.pooling import neighbour_max, neighbour_sum
 from tests.ops.geometry_cases import kernels, use_kernels  # noqa: F401
 
-compiled_only = pytest.mark.skipif(not _native.available(), reason="needs the compiled library")
+compiled_only = pytest.mark.skipif(not native.available(), reason="needs the compiled library")
 ROWS = st.sampled_from([0, 1, 7, 96, 97, 600])
 WIDTHS = st.sampled_from([1, 5, 16, 33, 48, 64, 90])
 
@@ -103,7 +103,7 @@ class TestValuesAndGradients:
         assert_matches_float64(layer, torch.randn(size, channels))
 
 
-@pytest.mark.parametrize("isa", _native.ISAS)
+@pytest.mark.parametrize("isa", native.ISAS)
 def test_gelu_is_the_exact_one_over_its_whole_range(isa, monkeypatch):
     use_kernels(isa, monkeypatch)
     values = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e30, -50, 0, 50, 1e30])])

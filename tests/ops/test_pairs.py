@@ -3,8 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stratformer.ops import _pair_ops, pair_aggregate, pair_scores, pair_softmax, sparse_attention
-from stratformer.ops.pairs import _groups
+from stratformer.ops import pair_aggregate, pair_scores, pair_softmax, sparse_attention
+from stratformer.ops.attention import pair_ops
+from stratformer.ops.attention.pairs import _groups
 from tests.ops.attention_cases import Case
 from tests.ops.conformance import use_backend
 from tests.ops.threads import threads
@@ -70,9 +71,9 @@ def test_opcheck_and_compile():
     pattern, q, k, v = inputs(SMALL)
     values = torch.rand(pattern.num_pairs, 2, requires_grad=True)
     for op, operands in (
-        (_pair_ops.scores, (q, k)),
-        (_pair_ops.softmax, (values,)),
-        (_pair_ops.aggregate, (values, v, False)),
+        (pair_ops.scores, (q, k)),
+        (pair_ops.softmax, (values,)),
+        (pair_ops.aggregate, (values, v, False)),
     ):
         assert set(torch.library.opcheck(op, (*operands, *_groups(pattern, "auto"))).values()) == {"SUCCESS"}
     compiled = torch.compile(composed, fullgraph=True, dynamic=True, backend="aot_eager")

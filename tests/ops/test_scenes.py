@@ -3,9 +3,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stratformer.ops.sampling import farthest_point_sample
 from stratformer.ops.scenes import scene_matmul, scene_of_rows, scene_outer, tiled_matmul, tiled_outer
-from stratformer.ops.seeds import farthest_seeds, stepwise_seeds
+from stratformer.ops.spatial.sampling import farthest_point_sample
+from stratformer.ops.spatial.seeds import farthest_seeds, stepwise_seeds
 
 scene_sizes = st.lists(st.sampled_from([0, 1, 2, 17, 255, 256, 257, 600]), min_size=1, max_size=4)
 

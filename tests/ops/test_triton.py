@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from stratformer.models.original import original_name
-from stratformer.ops.backends import self_check
-from stratformer.ops.backends.problem import Problem, dropout_hash
+from stratformer.models.backbones.stratified.original import original_name
+from stratformer.ops.attention.backends import self_check
+from stratformer.ops.attention.backends.problem import Problem, dropout_hash
 from tests.models.golden import CASES, Golden
 from tests.ops.attention_cases import Case
 from tests.ops.attention_oracle import TABLES, run_backend
@@ -20,9 +20,9 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from stratformer.ops.backends import triton as kernels  # noqa: E402
-from stratformer.ops.backends.triton import arguments, plan  # noqa: E402
-from stratformer.ops.backends.triton.tiles import dropout_factors  # noqa: E402
+from stratformer.ops.attention.backends import triton as kernels  # noqa: E402
+from stratformer.ops.attention.backends.triton import arguments, plan  # noqa: E402
+from stratformer.ops.attention.backends.triton.tiles import dropout_factors  # noqa: E402
 
 SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "compile_kernels.py"
 

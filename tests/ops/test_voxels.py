@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stratformer.errors import InputError
-from stratformer.ops.voxels import voxel_sample
+from stratformer.ops.spatial.voxels import voxel_sample
 from tests.ops.geometry_cases import clouds, kernels  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("kernels")

@@ -6,8 +6,8 @@ from omegaconf import OmegaConf
 
 from stratformer.cli._hydra import compose
 from stratformer.errors import InputError
-from stratformer.training.build import build_checkpoint
 from stratformer.training.finetuning import load_pretrained
+from stratformer.training.run.build import build_checkpoint
 from tests.training.runs import SEMANTIC, TINY, Watch, train, with_callback
 
 

@@ -15,7 +15,7 @@ from stratformer.cli.main import main
 from stratformer.data.setup import DataSetup
 from stratformer.io import write_cloud
 from stratformer.structures.cloud import PointCloud
-from stratformer.training.build import build_checkpoint
+from stratformer.training.run.build import build_checkpoint
 from tests.data.benchmarks.miniatures import S3DIS_LAYOUTS, SCANNET_LAYOUTS, Scan
 from tests.models.golden import Golden
 from tests.training.runs import Watch, load, metrics, with_callback

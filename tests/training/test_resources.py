@@ -1,6 +1,6 @@
 import pytest
 
-from stratformer.training.resources import cores_per_rank, default_threads, default_workers
+from stratformer.training.run.resources import cores_per_rank, default_threads, default_workers
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])

@@ -9,9 +9,9 @@ import time
 import pytest
 import torch
 
-from stratformer.data.training_set import TrainingSet
+from stratformer.data.sampling.training_set import TrainingSet
 from stratformer.errors import InputError
-from stratformer.training.interruption import Interrupted
+from stratformer.training.callbacks.interruption import Interrupted
 from tests.training.runs import Crash, arguments, load, metrics, process, same_weights, train, with_callback
 
 RUN = ("trainer.max_steps=9", "checkpoint_every_steps=2", "validation.every_steps=5", "model.decoder.dropout=0.1")

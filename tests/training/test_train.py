@@ -9,11 +9,11 @@ import pytest
 import torch
 import yaml
 
+from stratformer.checkpoint.format import Checkpoint
 from stratformer.cli.main import main
 from stratformer.data.demo import DemoDataset
-from stratformer.inference.checkpoint import Checkpoint
-from stratformer.inference.scores import Evaluation
-from stratformer.training.run_folder import RunFolder
+from stratformer.evaluation.scores import Evaluation
+from stratformer.training.run.folder import RunFolder
 from tests.training.runs import SEMANTIC, TINY, Watch, load, metrics, same_weights, train, with_callback
 
 AWKWARD = "a b,[é]'\"=${x}"

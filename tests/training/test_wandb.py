@@ -11,7 +11,7 @@ import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 from stratformer.cli.main import main
-from stratformer.training import wandb_run
+from stratformer.training.run import wandb_run
 from tests.training.runs import SEMANTIC, Crash, MeasureMemory, load, metrics, train, with_callback
 
 RUN = ("logger=wandb", "logger.wandb.panel_points=500", "logger.wandb.upload_best=true", "checkpoint_every_steps=2")

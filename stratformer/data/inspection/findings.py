@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from stratformer.data.classes import ClassMap
-from stratformer.data.folder import files_below
 from stratformer.data.inspection.labels import class_counts, complete_classes, total_counts
 from stratformer.data.inspection.splits import choose_validation, split_of
 from stratformer.data.inspection.summary import MAX_CODES, FileSummary, Labels, summarise
+from stratformer.data.sources.folder import files_below
 from stratformer.errors import InputError
 from stratformer.io import READABLE_SUFFIXES
 from stratformer.structures.cloud import field_key

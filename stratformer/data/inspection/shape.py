@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stratformer.data.statistics import point_spacing
-from stratformer.ops.voxels import voxel_sample
+from stratformer.data.store.statistics import point_spacing
+from stratformer.ops.spatial.voxels import voxel_sample
 
 _VOXEL_STEPS = (1.5, 3.0, 6.0, 12.0)
 _SLABS = 50

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from stratformer.models import QueryPrediction
-from stratformer.models.decoder.decoder import Decoded
+from stratformer.models.heads.decoder.decoder import Decoded
 
 
 def split(values, offsets):

@@ -4,11 +4,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from stratformer.errors import InputError
-from stratformer.inference.instances import extract_instances
+from stratformer.inference.instances.extraction import extract_instances
 from stratformer.losses import PanopticLoss
 from stratformer.models import PanopticSegmenter
-from stratformer.models.decoder.masks import MaskField
-from stratformer.models.decoder.visibility import keys_in_masks
+from stratformer.models.heads.decoder.masks import MaskField
+from stratformer.models.heads.decoder.visibility import keys_in_masks
 from stratformer.ops.scenes import scene_of_rows
 from tests.models.decoder.tiny import BACKBONE, RECIPES, batch_of, gradients, loss_settings, scene, tiny_model
 

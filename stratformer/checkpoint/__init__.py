@@ -1,0 +1,1 @@
+"""The checkpoint format, and the settings that it stores."""

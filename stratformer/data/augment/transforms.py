@@ -1,0 +1,242 @@
+"""Random changes to training points. They act about the origin, with z up; lengths are in the data's units."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from stratformer.data.augment.pipeline import Draw
+from stratformer.data.points import Points
+from stratformer.errors import InputError
+
+_WAVES = 3
+
+
+def _number(default: float, most: float = math.inf, positive: bool = False) -> Any:
+    return field(default=default, metadata={"most": most, "positive": positive})
+
+
+def _interval(low: float, high: float, most: float = math.inf) -> Any:
+    return field(default=(low, high), metadata={"most": most, "positive": True})
+
+
+@dataclass(frozen=True)
+class Transform(ABC):
+    """Applies a change with some probability."""
+
+    probability: float = _number(1.0, most=1)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value, is_interval = getattr(self, setting.name), isinstance(setting.default, tuple)
+            most, positive = setting.metadata["most"], setting.metadata["positive"]
+            numbers = list(value) if is_interval and isinstance(value, (list, tuple)) else [value]
+            fits = all(isinstance(x, (int, float)) and 0 <= x <= most and (x > 0 or not positive) for x in numbers)
+            if not fits or len(numbers) != 1 + is_interval or numbers[0] > numbers[-1]:
+                wanted = "a pair [low, high] of numbers" if is_interval else "a number"
+                limits = ("above 0" if positive else "from 0") + (f" up to {most:g}" if most < math.inf else "")
+                raise InputError(f"{setting.name} must be {wanted} {limits}, not {value!r}.")
+
+    def __call__(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
+        return self.apply(points, rng, draw) if rng.random() < self.probability else points
+
+    @abstractmethod
+    def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points: ...
+
+
+@dataclass(frozen=True)
+class Mix(Transform):
+    """Overlays a turned part of another scene on the same floor, so that objects are seen out of context (Mix3D)."""
+
+    adds_points: ClassVar[bool] = True
+    probability: float = _number(0.5, most=1)
+
+    def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
+        other = draw(rng)
+        other = Rotate().apply(replace(other, xyz=other.xyz - _footing(other)), rng, draw)
+        other.xyz = other.xyz + _footing(points)
+        for name in ("instances", "superpoints"):
+            if (own := getattr(points, name)) is not None:
+                ids = getattr(other, name)
+                fresh = np.unique(ids, return_inverse=True)[1] + max(own.max(), -1) + 1
+                setattr(other, name, np.where(ids < 0, -1, fresh) if name == "instances" else fresh)
+        return Points.concatenate([points, other])
+
+
+@dataclass(frozen=True)
+class Thin(Transform):
+    """Keeps a random share of the points, as a sparser scan would. The share is uniform on a log scale."""
+
+    keep: Sequence[float] = _interval(0.3, 1.0, most=1)
+
+    def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
+        chances = rng.random(len(points))
+        return points.take(chances <= max(_log_uniform(rng, self.keep), chances.min()))
+
+
+@dataclass(frozen=True)
+class Stretch(Transform):
+    """Scales heights alone, by a factor that is uniform on a log scale."""
+
+    factor: Sequence[float] = _interval(0.8, 1.25)
+
+    def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
+        return _mapped(points, np.diag([1, 1, _log_uniform(rng, self.factor)]))
+
+
+@dataclass(frozen=True)
+class Scale(Transform):
+    """Scales all axes alike."""
+
+    factor: Sequence[float] = _interval(0.9, 1.1)
+
+    def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
+        return replace(points, xyz=points.xyz * rng.uniform(self.factor[0], self.factor[1]))
+
+
+@dataclass(frozen=True)
+class Flip(Transform):
+    """Mirrors x and y, each with its own probability."""
+
+    x: float = _number(0.5, most=1)
+    y: float = _number(0.5, most=1)
+
+    def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
+        return _mapped(points, np.diag(np.where(rng.random(3) < [self.x, self.y, 0], -1.0, 1.0)))
+
+
+@dataclass(frozen=True)
+class Rotate(Transform):
+    """Turns about the up axis by up to ``degrees`` either way."""
+
+    degrees: float = _number(180.0, most=180)
+
+    def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
+        return _turned(points, np.array([0, 0, 1]), rng.uniform(-self.degrees, self.degrees))
+
+
+@dataclass(frozen=True)
+class Tilt(Transform):
+    """Turns about a random horizontal axis by up to ``degrees``."""
+
+    degrees: float = _number(5.0, most=180)
+
+    def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
+        return _turned(points, _heading(rng), rng.uniform(0, self.degrees))
+
+
+@dataclass(frozen=True)
+class Terrain(Transform):
+    """Puts the scene on a hillside with folds. Points move only vertically, so walls and trees stay upright.
+
+    The hillside is up to ``degrees`` steep. The folds add up to ``fold_degrees``, and repeat every ``wavelength``.
+    """
+
+    degrees: float = _number(30.0, most=80)
+    fold_degrees: float = _number(20.0, most=80)
+    wavelength: Sequence[float] = _interval(15.0, 100.0)
+
+    def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
+        xyz = points.xyz.copy()
+        xyz[:, 2] += xyz @ (_heading(rng) * math.tan(math.radians(rng.uniform(0, self.degrees))))
+        steepness = math.tan(math.radians(rng.uniform(0, self.fold_degrees))) / _WAVES
+        for _ in range(_WAVES):
+            frequency = 2 * math.pi / _log_uniform(rng, self.wavelength)
+            xyz[:, 2] += steepness / frequency * _wave(xyz, _heading(rng) * frequency, rng)
+        return replace(points, xyz=xyz)
+
+
+@dataclass(frozen=True)
+class Elastic(Transform):
+    """Moves points along a smooth random field: by ``magnitude`` (standard deviation per axis), varying over ``size``.
+
+    The field is a sum of waves, whose cost does not depend on the scene's extent as that of a noise grid would.
+    """
+
+    size: Sequence[float] = _interval(0.8, 4.0)
+    magnitude: float = _number(0.05)
+
+    def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
+        sizes = np.array([_log_uniform(rng, self.size) for _ in range(4 * _WAVES)])
+        directions = Rotation.random(len(sizes), rng).apply([1, 0, 0])
+        waves = [_wave(points.xyz, 2 * math.pi / size * way, rng) for size, way in zip(sizes, directions, strict=True)]
+        # Longer waves move points farther, so that all distort about equally.
+        amplitudes = rng.normal(size=(len(sizes), 3)) * (sizes / np.linalg.norm(sizes))[:, None]
+        return replace(points, xyz=points.xyz + np.array(waves).T @ (amplitudes * math.sqrt(2) * self.magnitude))
+
+
+@dataclass(frozen=True)
+class Jitter(Transform):
+    """Adds Gaussian noise to the coordinates, limited to ``clip`` either way."""
+
+    sigma: float = _number(0.005)
+    clip: float = _number(math.inf)
+
+    def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
+        noise = rng.standard_normal(points.xyz.shape, dtype=np.float32) * self.sigma
+        return replace(points, xyz=points.xyz + noise.clip(-self.clip, self.clip))
+
+
+@dataclass(frozen=True)
+class ColourJitter(Transform):
+    """Changes brightness and contrast by up to these shares, shifts each channel, and adds noise. Colour is 0..1."""
+
+    brightness: float = _number(0.2, most=1)
+    contrast: float = _number(0.2, most=1)
+    shift: float = _number(0.05, most=1)
+    noise: float = _number(0.02, most=1)
+
+    def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
+        if (colour := points.attributes.get("colour")) is None:
+            return points
+        grey = colour.mean()
+        colour = grey + (colour - grey) * (1 + rng.uniform(-self.contrast, self.contrast))
+        colour *= 1 + rng.uniform(-self.brightness, self.brightness)
+        colour += rng.uniform(-self.shift, self.shift, 3).astype(np.float32)
+        colour += rng.standard_normal(colour.shape, dtype=np.float32) * self.noise
+        return replace(points, attributes=points.attributes | {"colour": colour.clip(0, 1)})
+
+
+@dataclass(frozen=True)
+class ColourDrop(Transform):
+    """Replaces all colour by the ``grey`` level: 0 makes the feature "colour" zero, 0.5 makes "signed_colour" zero."""
+
+    probability: float = _number(0.2, most=1)
+    grey: float = _number(0.0, most=1)
+
+    def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
+        if (colour := points.attributes.get("colour")) is None:
+            return points
+        return replace(points, attributes=points.attributes | {"colour": np.full_like(colour, self.grey)})
+
+
+def _mapped(points: Points, matrix: np.ndarray) -> Points:
+    return replace(points, xyz=points.xyz @ matrix.T)
+
+
+def _turned(points: Points, axis: np.ndarray, degrees: float) -> Points:
+    return _mapped(points, Rotation.from_rotvec(axis * math.radians(degrees)).as_matrix())
+
+
+def _heading(rng: np.random.Generator) -> np.ndarray:
+    angle = rng.uniform(0, 2 * math.pi)
+    return np.array([math.cos(angle), math.sin(angle), 0])
+
+
+def _wave(xyz: np.ndarray, wave_vector: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return np.sin((xyz @ wave_vector + rng.uniform(0, 2 * math.pi)).astype(np.float32))  # float32 sines are vectorised
+
+
+def _log_uniform(rng: np.random.Generator, interval: Sequence[float]) -> float:
+    return math.exp(rng.uniform(math.log(interval[0]), math.log(interval[1])))
+
+
+def _footing(points: Points) -> np.ndarray:
+    """The middle of the points' footprint, at the level of their floor."""
+    return np.array([points.xyz[:, 0].mean(), points.xyz[:, 1].mean(), np.quantile(points.xyz[:, 2], 0.01)])

@@ -1,1 +1,0 @@
-"""Public benchmarks, read as they are downloaded. The `data.dataset.kind` of a config picks one."""

@@ -1,0 +1,116 @@
+"""A scan of the raw ScanNet release: a mesh, its segments, and the objects that annotators made of them."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from stratformer.data.sources.files import make_cloud
+from stratformer.data.sources.scannet_labels import LABEL_TABLE, UNLABELLED, LabelSet
+from stratformer.data.sources.scenes import Scene
+from stratformer.errors import InputError
+from stratformer.io import read_cloud
+from stratformer.structures.cloud import PointCloud
+
+# Exact names: the files of the dense mesh differ from these only by a missing "_2" or an added "_vh_clean".
+_SUFFIXES = {
+    "mesh": "_vh_clean_2.ply",
+    "label_mesh": "_vh_clean_2.labels.ply",
+    "segments": "_vh_clean_2.0.010000.segs.json",
+    "objects": ".aggregation.json",
+    "info": ".txt",
+}
+
+
+class RawScan(Scene):
+    """The vertices of a scan's mesh, with whatever the downloaded file types allow.
+
+    Labels and instances come from the objects. The label mesh, which is wrong in some scenes, has no instances and
+    only the 20 classes, is the fallback. The segments become the field `superpoint`.
+    """
+
+    def __init__(self, folder: Path, root: Path, label_set: LabelSet, labelled: bool, axis_align: bool) -> None:
+        paths = {role: folder / f"{folder.name}{suffix}" for role, suffix in _SUFFIXES.items()}
+        paths["table"] = root / LABEL_TABLE
+        roles = ["mesh", *(_label_roles(paths, label_set) if labelled else [])]
+        roles += [role for role in ["segments", *(["info"] if axis_align else [])] if paths[role].is_file()]
+        if not paths["mesh"].is_file():
+            raise InputError(f"{paths['mesh']} is missing. Download the file type {_SUFFIXES['mesh']}.")
+        self.folder, self.label_set = folder, label_set
+        self.paths = {role: paths[role] for role in roles}
+        super().__init__(folder.name, list(self.paths.values()), labelled)
+
+    @property
+    def location(self) -> str:
+        return str(self.folder)
+
+    @property
+    def variant(self) -> str:
+        return self.label_set.column
+
+    def load(self) -> PointCloud:
+        mesh = read_cloud(self.paths["mesh"])
+        xyz, label, instance, segments = mesh.xyz, None, None, None
+        if "segments" in self.paths:
+            with _well_formed(self.paths["segments"]) as text:
+                segments = np.array(json.loads(text)["segIndices"], dtype=np.int64)
+            if "objects" in self.paths:
+                label, instance = self._objects(segments)
+        if "label_mesh" in self.paths:
+            label = self._mesh_labels()
+        if "info" in self.paths:
+            matrix = _alignment(self.paths["info"])
+            xyz = xyz @ matrix[:3, :3].T + matrix[:3, 3]
+        colour = mesh.colour() * 255 if mesh.has_colour else None
+        return make_cloud(self.folder, xyz, colour, superpoint=segments, label=label, instance=instance)
+
+    def _objects(self, segments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The label and the instance of each vertex."""
+        id_of_words = self.label_set.id_of_words(self.paths["table"])
+        ids, segment_of_vertex = np.unique(segments, return_inverse=True)
+        label, instance = np.full(len(ids), UNLABELLED), np.full(len(ids), -1)
+        with _well_formed(self.paths["objects"]) as text:
+            # scene0217_00 lists every object twice; the first copy counts.
+            objects = dict.fromkeys(
+                (group["label"], frozenset(group["segments"])) for group in json.loads(text)["segGroups"]
+            )
+        for number, (words, members) in enumerate(objects):
+            inside = np.isin(ids, list(members))
+            label[inside], instance[inside] = id_of_words.get(words, UNLABELLED), number
+        return label[segment_of_vertex], instance[segment_of_vertex]
+
+    def _mesh_labels(self) -> np.ndarray:
+        fields = read_cloud(self.paths["label_mesh"]).fields
+        if "label" not in fields:
+            raise InputError(f"{self.paths['label_mesh']} has no field 'label'. Download it again.")
+        return np.where(np.isin(fields["label"], self.label_set.ids), fields["label"], UNLABELLED)
+
+
+def _label_roles(paths: dict[str, Path], label_set: LabelSet) -> list[str]:
+    roles = ["segments", "objects", "table"]
+    missing = [str(paths[role]) for role in roles if not paths[role].is_file()]
+    if not missing:
+        return roles
+    if label_set.column == "nyu40id" and paths["label_mesh"].is_file():
+        return ["label_mesh"]
+    raise InputError(f"The labels of {paths['mesh'].parent.name} need {' and '.join(missing)}, from the same download.")
+
+
+def _alignment(path: Path) -> np.ndarray:
+    with _well_formed(path) as text:
+        line = re.search(rb"^axisAlignment\s*=(.*)$", text, re.MULTILINE)
+        return np.eye(4) if line is None else np.array([float(value) for value in line[1].split()]).reshape(4, 4)
+
+
+@contextmanager
+def _well_formed(path: Path) -> Iterator[bytes]:
+    """Yields the file's bytes, and blames it for whatever goes wrong while they are picked apart."""
+    try:
+        yield path.read_bytes()
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged or cut short ({error!r}). Download it again.") from error

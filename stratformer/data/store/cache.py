@@ -1,0 +1,137 @@
+"""A folder of things derived from scenes, each built once, by one process, and visible only when complete."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from stratformer.data.sources.scenes import Scene
+from stratformer.errors import InputError
+
+CACHE_VERSION = 1
+_UNCACHED_BYTES = 32 << 20
+_MAX_THREADS = 4  # each needs a few hundred MB
+_MANIFEST = "manifest.json"
+
+Result = TypeVar("Result")
+
+
+class Cache:
+    """Entries are folders ``<root>/v1/<scene>-<hash of its path and the settings>/<hash of the sources' state>``.
+
+    Attributes:
+        persistent: False if the folder is about to be deleted, so that readers must keep what they need in memory.
+    """
+
+    def __init__(self, root: Path, settings: Any, persistent: bool = True) -> None:
+        self._folder = root / f"v{CACHE_VERSION}"
+        self._settings = settings
+        self.persistent = persistent
+
+    def entry(self, scene: Scene, purpose: Any, build: Callable[[Path], None]) -> Path:
+        """Returns the folder that ``build`` has filled for this scene and purpose, now or in an earlier run."""
+        paths = [os.path.realpath(source) for source in scene.sources]
+        label = re.sub(r"[^A-Za-z0-9]+", "_", scene.name)[-32:]
+        home = self._folder / f"{label}-{_digest([scene.name, scene.variant, paths, purpose, self._settings])}"
+        entry = home / _state(scene)
+        if not _is_complete(entry):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(home.with_suffix(".lock")):
+                if not _is_complete(entry):  # another rank may have built it while this one waited
+                    _build(scene, entry, build)
+        return entry
+
+    def map(self, function: Callable[[Scene], Result], scenes: Sequence[Scene], title: str) -> list[Result]:
+        """Applies ``function`` to all scenes in parallel, with a progress bar. Stops at the first bad scene."""
+        # Threads suffice: decompression, NumPy and file access release the interpreter lock.
+        pool = ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1))
+        try:
+            futures = [pool.submit(self._naming_failures, function, scene) for scene in scenes]
+            with tqdm(desc=title, total=len(scenes), unit="scene", disable=not self.persistent) as bar:
+                for future in as_completed(futures):
+                    future.result()
+                    bar.update()
+            return [future.result() for future in futures]
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _naming_failures(self, function: Callable[[Scene], Result], scene: Scene) -> Result:
+        try:
+            return function(scene)
+        except InputError:
+            raise
+        except OSError as error:
+            raise InputError(
+                f"{scene.location} could not be prepared in {self._folder}: {error}. "
+                "If that folder is full or read-only, choose another with data.cache_dir."
+            ) from error
+        except Exception as error:
+            raise RuntimeError(f"{scene.location} could not be prepared: {error!r}") from error
+
+
+@contextmanager
+def open_cache(scenes: Sequence[Scene], settings: Any, cache_dir: str | None) -> Iterator[Cache]:
+    """Yields the cache at ``cache_dir``; without one, the user's cache, or a temporary one if the scenes are small."""
+    if cache_dir is not None:
+        yield Cache(Path(str(cache_dir)).expanduser().absolute(), settings)
+    elif sum(status.st_size for scene in scenes for status in _statuses(scene)) > _UNCACHED_BYTES:
+        base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
+        yield Cache(Path(base) / "stratformer", settings)
+    else:
+        with tempfile.TemporaryDirectory(prefix="stratformer-") as folder:
+            yield Cache(Path(folder), settings, persistent=False)
+
+
+def _build(scene: Scene, entry: Path, build: Callable[[Path], None]) -> None:
+    if entry.parent.exists():  # stale entries, and whatever a killed process left
+        shutil.rmtree(entry.parent)
+    partial = entry.with_suffix(".partial")
+    partial.mkdir(parents=True)
+    try:
+        build(partial)
+        if _state(scene) != entry.name:
+            raise InputError(f"{scene.location} changed while it was being read. Run again when it is complete.")
+        sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
+        (partial / _MANIFEST).write_text(json.dumps(sizes), encoding="utf-8")
+        for file in partial.iterdir():
+            with file.open("rb+") as stream:
+                os.fsync(stream.fileno())
+        partial.rename(entry)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _is_complete(entry: Path) -> bool:
+    try:
+        sizes = json.loads((entry / _MANIFEST).read_text(encoding="utf-8"))
+        return all((entry / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
+
+
+def _state(scene: Scene) -> str:
+    # The change time catches an edit that kept the size and restored the modification time, as `cp -p` does.
+    return _digest([(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in _statuses(scene)])
+
+
+def _statuses(scene: Scene) -> list[os.stat_result]:
+    try:
+        return [os.stat(source) for source in scene.sources]
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from error
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,49 @@
+"""Predictions in the form that ScanNet's benchmark server and scripts read."""
+
+from __future__ import annotations
+
+import glob
+from pathlib import Path
+
+import numpy as np
+
+from stratformer._files import atomic_path, write_text
+from stratformer.data.classes import ClassMap
+from stratformer.errors import InputError
+from stratformer.inference.tiles.voting import Segmentation
+
+_UNLABELLED = 0
+_MASKS = "pred_mask"
+
+
+def write_scannet_submission(folder: str | Path, name: str, segmentation: Segmentation, classes: ClassMap) -> None:
+    """Write a scan's part of `folder`/semantic and, for an instance model, of `folder`/instance.
+
+    Each of the two is the root of one upload. Lines follow the mesh's vertices, and ids are the data set's own.
+    """
+    if any(character.isspace() for character in name):
+        raise InputError(f"A submission cannot hold the scene '{name}': its paths must have no spaces. Rename it.")
+    codes = np.where(segmentation.labels < 0, _UNLABELLED, classes.decode(segmentation.labels))
+    write_text(Path(folder, "semantic", f"{name}.txt"), "".join(f"{code}\n" for code in codes.tolist()))
+    _write_instances(Path(folder, "instance"), name, segmentation, classes)
+
+
+def _write_instances(root: Path, name: str, segmentation: Segmentation, classes: ClassMap) -> None:
+    """One line and one mask file per prediction. The list comes last, so that it never names a missing mask."""
+    masks, mask_classes, scores = segmentation.masks, segmentation.mask_classes, segmentation.mask_scores
+    listing = root / f"{name}.txt"
+    for stale in [listing, *root.glob(f"{_MASKS}/{glob.escape(name)}/*.txt")]:
+        stale.unlink(missing_ok=True)
+    if masks is None or mask_classes is None or scores is None:
+        return
+    lines = []
+    for number, (code, score) in enumerate(zip(classes.decode(mask_classes).tolist(), scores.tolist(), strict=True)):
+        path = f"{_MASKS}/{name}/{number}.txt"
+        _write_mask(root / path, masks[[number]].toarray()[0])
+        lines.append(f"{path} {code} {score!r}\n")  # all digits: rounding would make ties, which change AP
+    write_text(listing, "".join(lines))
+
+
+def _write_mask(path: Path, inside: np.ndarray) -> None:
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(np.where(inside, b"1\n", b"0\n").tobytes())

@@ -1,0 +1,1 @@
+"""From a decoder's masks to the objects of a scene."""

@@ -1,0 +1,155 @@
+"""From a panoptic model's output to scored masks and to a disjoint labelling."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.special import expit
+
+from stratformer._settings import require
+from stratformer.checkpoint.settings import InstanceSettings
+from stratformer.inference.instances.parts import connected_parts, source_rows_without_specks
+from stratformer.models.heads.decoder.output import PanopticOutput
+
+# A voxel joins an object if its mask and the semantic head together favour that, but never below this mask value.
+_LEAST_MASK_PROBABILITY = 0.1
+
+
+@dataclass
+class SceneInstances:
+    """The objects of one scene with n voxels. Classes are indices into the model's semantic classes.
+
+    Attributes:
+        masks: bool [P, n], by falling score. They may overlap, and one mask may appear with several classes.
+        classes: [P].
+        scores: [P], in 0..1.
+        semantic: [n], each voxel's class in the panoptic labelling.
+        instance: [n], each voxel's object in 0..M-1, or -1.
+        instance_classes: [M].
+        instance_scores: [M], falling.
+    """
+
+    masks: np.ndarray
+    classes: np.ndarray
+    scores: np.ndarray
+    semantic: np.ndarray
+    instance: np.ndarray
+    instance_classes: np.ndarray
+    instance_scores: np.ndarray
+
+
+class _Candidates(NamedTuple):
+    """C possible objects: mask `probabilities` [C, n], and `scores` [C, things] for being of each thing class."""
+
+    probabilities: np.ndarray
+    scores: np.ndarray
+
+    @property
+    def masks(self) -> np.ndarray:
+        return self.probabilities > 0.5
+
+    def take(self, index: np.ndarray) -> "_Candidates":
+        return _Candidates(self.probabilities[index], self.scores[index])
+
+
+def extract_instances(output: PanopticOutput, settings: InstanceSettings | None = None) -> list[SceneInstances]:
+    """Decode the final prediction of each scene in a batch."""
+    settings = InstanceSettings() if settings is None else settings
+    final = output.predictions[-1]
+    xyz, semantic = _to_host(output.xyz), _to_host(output.semantic_logits.float().softmax(1))
+    masks, classes = _to_host(final.mask_logits), _to_host(final.class_logits.float().softmax(2))[..., :-1]
+    ious = None if final.iou_logits is None else _to_host(final.iou_logits.float().sigmoid())
+    require(
+        all(np.isfinite(values).all() for values in (semantic, masks, classes, 0 if ious is None else ious)),
+        "The model's output holds NaN or infinity: its weights have diverged, or its input is far out of range.",
+    )
+    things, used, results = np.array(output.thing_classes), output.used.cpu().numpy(), []
+    for b, (start, end) in enumerate(pairwise(output.offsets.tolist())):
+        probabilities = expit(masks[start:end].T[used[b]])
+        expected_iou = None if ious is None else ious[b, used[b]]
+        found = _candidates(probabilities, classes[b, used[b]], expected_iou, xyz[start:end], settings.split_distance)
+        scored = _scored_masks(found, settings)
+        labelling = _panoptic(found, semantic[start:end], xyz[start:end], things, settings)
+        results.append(SceneInstances(scored[0], things[scored[1]], scored[2], *labelling))
+    return results
+
+
+def _to_host(values: torch.Tensor) -> np.ndarray:
+    return values.detach().float().cpu().numpy()
+
+
+def _candidates(
+    probabilities: np.ndarray, classes: np.ndarray, ious: np.ndarray | None, xyz: np.ndarray, split: float | None
+) -> _Candidates:
+    """The non-empty masks, or their parts, by falling best score."""
+    masks, scores = [], []
+    for query, probability in enumerate(probabilities):
+        rows = np.flatnonzero(probability > 0.5)
+        if not len(rows):
+            continue
+        for part in [rows] if split is None else [rows[members] for members in connected_parts(xyz[rows], split)]:
+            mask = probability
+            if split is not None:
+                mask = np.zeros_like(probability)
+                mask[part] = probability[part]
+            # A predicted IoU belongs to the whole mask, so its parts share it.
+            expected_iou = 1.0 if ious is None else ious[query] * len(part) / len(rows)
+            masks.append(mask)
+            scores.append(classes[query] * probability[part].mean() * expected_iou)
+    if not masks:
+        return _Candidates(probabilities[:0], classes[:0])
+    order = np.argsort(-np.max(scores, axis=1), kind="stable")
+    return _Candidates(np.stack([masks[c] for c in order]), np.stack(scores)[order])
+
+
+def _scored_masks(found: _Candidates, settings: InstanceSettings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The best (mask, thing class, score) triples."""
+    if settings.duplicate_iou is not None:
+        found = found.take(_distinct(found.masks, settings.duplicate_iou))
+    best = np.argsort(-found.scores, axis=None, kind="stable")[: settings.max_masks or len(found.scores)]
+    mask, thing = np.divmod(best, found.scores.shape[1])
+    return found.masks[mask], thing, found.scores[mask, thing]
+
+
+def _distinct(masks: np.ndarray, duplicate_iou: float) -> np.ndarray:
+    """Non-maximum suppression among `masks` [C, n], which come best first."""
+    inside = masks[:, masks.any(0)].astype(np.float32)
+    common = inside @ inside.T
+    sizes = common.diagonal()
+    duplicates = common > duplicate_iou * (sizes[:, None] + sizes - common)
+    kept = np.zeros(len(masks), dtype=bool)
+    for c in range(len(masks)):
+        kept[c] = not duplicates[c, kept].any()
+    return np.flatnonzero(kept)
+
+
+def _objects(found: _Candidates, settings: InstanceSettings) -> _Candidates:
+    """The good candidates that add mostly new voxels to the better ones."""
+    covered, kept = np.zeros(found.probabilities.shape[1], dtype=bool), np.zeros(len(found.scores), dtype=bool)
+    for c, mask in enumerate(found.masks):
+        if found.scores[c].max() >= settings.min_score and covered[mask].mean() <= settings.max_overlap:
+            kept[c] = True
+            covered |= mask
+    return found.take(kept)
+
+
+def _panoptic(
+    found: _Candidates, semantic: np.ndarray, xyz: np.ndarray, things: np.ndarray, settings: InstanceSettings
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The last four fields of `SceneInstances`, given class probabilities `semantic` [n, classes]."""
+    objects = _objects(found, settings)
+    classes, scores = things[objects.scores.argmax(1)], objects.scores.max(1)
+    label, instance = semantic.argmax(1), np.full(len(xyz), -1)
+    if len(scores):
+        needed = np.maximum(1 - semantic[:, things].sum(1), _LEAST_MASK_PROBABILITY)
+        claims = np.where(objects.probabilities > needed, objects.probabilities * scores[:, None], -1)
+        instance = np.where(claims.max(0) >= 0, claims.argmax(0), -1)
+        label = np.where(instance >= 0, classes[instance], label)
+
+    segment = np.where(instance >= 0, semantic.shape[1] + instance, label)
+    source = source_rows_without_specks(xyz, segment, settings.min_object_voxels)
+    label, instance = label[source], instance[source]
+    left, instance[instance >= 0] = np.unique(instance[instance >= 0], return_inverse=True)
+    return label, instance, classes[left], scores[left]

@@ -1,0 +1,120 @@
+"""Joins the instances that separate tiles found into the instances of one scene.
+
+Every point is owned by one tile, and may be seen by others in their margins. Each of these tiles makes a *claim*
+about the point: one of its instances, or none. A point takes its owner's claim. Two claims of different tiles are
+the same object when each tile, looking across the seam, puts most of the other's points into its own claim.
+Asking both ways keeps touching objects apart even when a tile mistakes the sliver in its margin for part of its own.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from stratformer.inference.tiles.spool import ROWS_PER_PAGE, Spool, records
+
+
+@dataclass(frozen=True)
+class MergedInstances:
+    """A scene's instances, by falling score.
+
+    Attributes:
+        of_claim: int64 [claims], the instance that each claim became, or -1.
+        classes, scores: int64 and float32 [instances].
+    """
+
+    of_claim: np.ndarray
+    classes: np.ndarray
+    scores: np.ndarray
+
+
+class InstanceMerger:
+    """Collects the claims of one scene's tiles. Memory follows the number of instances, not of points."""
+
+    def __init__(self, scratch: Path | None = None) -> None:
+        self._spool = Spool(scratch)
+        self._tile: list[int] = []  # These three have an entry per claim; the class of "none" is -1.
+        self._classes: list[int] = []
+        self._scores: list[float] = []
+
+    def add_tile(
+        self, rows: np.ndarray, owned: np.ndarray, instances: np.ndarray, classes: np.ndarray, scores: np.ndarray
+    ) -> None:
+        """Add what one tile found.
+
+        Args:
+            rows, owned, instances: per point, its row in the scene (ascending), whether this tile owns it, and its
+                instance within the tile or -1.
+            classes, scores: per instance of the tile.
+        """
+        none = len(self._tile)
+        self._tile += [none] * (len(classes) + 1)
+        self._classes += [-1, *classes.tolist()]
+        self._scores += [0.0, *scores.tolist()]
+        self._spool.append_by_page(records(row=rows, claim=none + 1 + instances.astype(np.int64), owned=owned))
+
+    def owners_claims(self, page: int, num_rows: int) -> np.ndarray:
+        """int64 [num_rows]: the claim that counts for each row of a page, or -1 for a row in no tile."""
+        claims = np.full(num_rows, -1)
+        for piece in self._spool.pieces(page):
+            owned = piece[piece["owned"]]
+            claims[owned["row"] % ROWS_PER_PAGE] = owned["claim"]
+        return claims
+
+    def merge(self) -> MergedInstances:
+        classes, scores = np.array(self._classes, np.int64), np.array(self._scores)
+        sizes, views = self._count()
+        real = np.flatnonzero((classes >= 0) & (sizes > 0))
+        of_claim = np.full(len(classes), -1)
+        if not len(real):
+            return MergedInstances(of_claim, np.zeros(0, np.int64), np.zeros(0, np.float32))
+
+        first, second = np.array(self._links(views, sizes), np.int64).reshape(-1, 2).T
+        graph = coo_array((np.ones(len(first)), (first, second)), shape=(len(classes), len(classes)))
+        group = np.unique(connected_components(graph, directed=False)[1][real], return_inverse=True)[1]
+        group_scores = np.bincount(group, scores[real] * sizes[real]) / np.bincount(group, sizes[real])
+        points_by_class = coo_array((sizes[real], (group, classes[real]))).toarray()
+        ranking = np.argsort(-group_scores, kind="stable")
+        of_claim[real] = np.argsort(ranking)[group]
+        group_classes = points_by_class.argmax(axis=1)
+        return MergedInstances(of_claim, group_classes[ranking], group_scores[ranking].astype(np.float32))
+
+    def _count(self) -> tuple[np.ndarray, Counter[tuple[int, int]]]:
+        """The points that each claim owns, and the points per (owner's claim, another tile's claim)."""
+        num_claims = len(self._tile)
+        sizes = np.zeros(num_claims, np.int64)
+        views: Counter[tuple[int, int]] = Counter()
+        for page in self._spool.keys():  # noqa: SIM118
+            owners = self.owners_claims(page, ROWS_PER_PAGE)
+            sizes += np.bincount(owners[owners >= 0], minlength=num_claims)
+            for piece in self._spool.pieces(page):
+                seen = piece[~piece["owned"]]
+                pairs = owners[seen["row"] % ROWS_PER_PAGE] * num_claims + seen["claim"]
+                for pair, count in zip(*np.unique(pairs, return_counts=True), strict=True):
+                    views[divmod(int(pair), num_claims)] += int(count)
+        return sizes, views
+
+    def _links(self, views: Counter[tuple[int, int]], sizes: np.ndarray) -> list[tuple[int, int]]:
+        visible: Counter[tuple[int, int]] = Counter()
+        for (owner, other), count in views.items():
+            visible[owner, self._tile[other]] += count
+
+        def adopts(other: int, owner: int) -> bool:
+            return 2 * views[owner, other] > visible[owner, self._tile[other]]
+
+        def is_fragment(owner: int, other: int) -> bool:
+            """The other tile sees nearly all of this small piece, and more of the object than its owner does."""
+            return views[owner, other] > 0.8 * sizes[owner] and sizes[other] > 2 * sizes[owner]
+
+        return [
+            (owner, other)
+            for owner, other in views
+            if min(self._classes[owner], self._classes[other]) >= 0
+            and adopts(other, owner)
+            and (adopts(owner, other) or is_fragment(owner, other))
+        ]

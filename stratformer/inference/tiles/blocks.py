@@ -1,0 +1,112 @@
+"""Divides a scene of any size into blocks that fit in memory. A block is a column of many tiles, with their margins."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from stratformer.checkpoint.settings import Tiling
+from stratformer.data.points import Points
+from stratformer.data.preprocessing import Preprocessing
+from stratformer.errors import InputError
+from stratformer.inference.tiles.spool import Spool, records
+from stratformer.inference.tiles.tiling import Box, voxel_centres
+
+POINTS_PER_BLOCK = 1_000_000
+_WIDEST_SCENE = 2.0**36  # voxels; float64 then still resolves a small part of one
+_OWN_COLUMNS = ("xyz", "row", "superpoints")
+
+
+class SpooledScene:
+    """The usable points of one scene, added chunk by chunk and in row order, then taken out block by block.
+
+    Attributes:
+        num_rows: rows of the source, usable or not.
+        low, high: float64 [3], the corners of the usable points.
+    """
+
+    def __init__(self, name: str, preprocessing: Preprocessing, tiling: Tiling, scratch: Path | None = None) -> None:
+        self.name, self.scratch = name, scratch
+        self.num_rows = self.num_usable = 0
+        self.low, self.high = np.full(3, np.inf), np.full(3, -np.inf)
+        self._voxel_size, self._tiling = preprocessing.voxel_size, tiling
+        # In voxels: the tiles' margin, the features' halo around that, and one for points off their voxel's centre.
+        self._reach = tiling.margin() + preprocessing.halo / preprocessing.voxel_size + 1
+        self._spool = Spool(scratch)
+
+    @property
+    def reach(self) -> float:
+        """How far away, in scene units, a point outside the scene can still change a result."""
+        return (self._reach + 1) * self._voxel_size
+
+    def add(self, points: Points, num_rows: int) -> None:
+        """Add the usable points of the next `num_rows` rows."""
+        self.num_rows += num_rows
+        self.num_usable += len(points)
+        if len(points):
+            low, high = points.bounds()
+            self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
+            self._spool.append(_to_records(points, points.rows))
+
+    def borrow(self, points: Points) -> None:
+        """Add those points of an adjacent scene that are within reach. They are seen, but get no label."""
+        beyond = np.maximum(self.low - points.xyz, points.xyz - self.high)[:, :2].max(axis=1)
+        near = points.take(beyond <= self.reach)
+        if near.superpoints is not None:
+            near.superpoints = -2 - near.superpoints  # Keeps their ids apart from ours.
+        self._spool.append(_to_records(near, np.full(len(near), -1)))
+
+    def blocks(self) -> Iterator[tuple[Points, Box]]:
+        """Each block's points, measured from the scene's minimum, and the box that it owns. Can be run once."""
+        if not self.num_usable:
+            return
+        if not (self.high - self.low).max() < _WIDEST_SCENE * self._voxel_size:
+            raise InputError(
+                f"{self.name}: the points reach from {self.low.tolist()} to {self.high.tolist()}, too far for voxels "
+                f"of {self._voxel_size}. Remove the stray points, or set the coordinates of missing ones to NaN."
+            )
+        last = voxel_centres(self._from_minimum(self.high), self._voxel_size)
+        yield from self._divide(self._spool, Box.of_scene(last, self._tiling.shift))
+
+    def _divide(self, spool: Spool, box: Box) -> Iterator[tuple[Points, Box]]:
+        axis = int(np.argmax(box.size[:2]))  # Never z: a height needs its whole column.
+        # Halves much narrower than their margins would repeat the same points many times.
+        if spool.num_records <= POINTS_PER_BLOCK or box.size[axis] <= max(2 * self._reach, self._tiling.full_width):
+            if spool.num_records:
+                yield self._load(spool), box
+            return
+        halves = box.halves(axis)
+        lower, upper = Spool(self.scratch), Spool(self.scratch)
+        cut = halves[0].high[axis]
+        for piece in spool.pieces():
+            position = voxel_centres(self._from_minimum(piece["xyz"][:, axis], axis), self._voxel_size)
+            lower.append(piece[position < cut + self._reach])
+            upper.append(piece[position >= cut - self._reach])
+        spool.close()
+        yield from self._divide(lower, halves[0])
+        yield from self._divide(upper, halves[1])
+
+    def _load(self, spool: Spool) -> Points:
+        table = np.concatenate(list(spool.pieces()))
+        spool.close()
+        names = table.dtype.names or ()
+        return Points(
+            self._from_minimum(table["xyz"]),
+            {name: table[name].copy() for name in names if name not in _OWN_COLUMNS},
+            rows=table["row"].copy(),
+            superpoints=table["superpoints"].copy() if "superpoints" in names else None,
+        )
+
+    def _from_minimum(self, coordinates: np.ndarray, axis: int | slice = slice(None)) -> np.ndarray:
+        """Scans lie exactly on voxel borders. Rounding removes the last bits, which depend on the origin."""
+        decimals = 5 - math.floor(math.log10(self._voxel_size))
+        return np.round(coordinates - self.low[axis], decimals)
+
+
+def _to_records(points: Points, rows: np.ndarray | None) -> np.ndarray:
+    assert rows is not None
+    superpoints = {} if points.superpoints is None else {"superpoints": points.superpoints}
+    return records(xyz=points.xyz, row=rows, **superpoints, **points.attributes)

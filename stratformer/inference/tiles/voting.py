@@ -1,0 +1,128 @@
+"""Blends what the tiles of one scene say into one label, score and instance per row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from stratformer.inference.instances.extraction import SceneInstances
+from stratformer.inference.instances.merging import InstanceMerger, MergedInstances
+from stratformer.inference.tiles.blocks import SpooledScene
+from stratformer.inference.tiles.spool import ROWS_PER_PAGE, Spool, records
+
+
+@dataclass(frozen=True)
+class Segmentation:
+    """The result for the rows of a scene. Everything from `instances` on is None for a semantic model.
+
+    Attributes:
+        labels: int64 [N] class indices; -1 for a row that the model did not see.
+        scores: float32 [N], the probability of that class; 0 for such a row.
+        instances: int64 [N], disjoint and numbered by falling score; -1 for none.
+        masks: bool CSR [P, N], the candidates that AP ranks. They may overlap.
+        mask_classes, mask_scores: int64 and float32 [P].
+    """
+
+    labels: np.ndarray
+    scores: np.ndarray
+    instances: np.ndarray | None = None
+    masks: sparse.csr_array | None = None
+    mask_classes: np.ndarray | None = None
+    mask_scores: np.ndarray | None = None
+
+
+class SceneVotes:
+    """Sums votes in memory for the current block, and spools the sums of finished blocks by row."""
+
+    def __init__(self, scene: SpooledScene, num_classes: int, panoptic: bool) -> None:
+        self.scene = scene
+        self._num_classes = num_classes
+        self._spool = Spool(scene.scratch)
+        self._block_rows = np.zeros(0, np.int64)
+        self._block_votes = np.zeros((0, num_classes), np.float32)
+        self._merger = InstanceMerger(scene.scratch) if panoptic else None
+        self._corrections = Spool(scene.scratch)
+        self._num_tiles = 0
+        self._first_tile: tuple[np.ndarray, np.ndarray, SceneInstances] | None = None
+
+    def add_votes(self, block_rows: np.ndarray, points: np.ndarray, votes: np.ndarray) -> None:
+        """Add `votes` [n, classes] for the distinct `points` [n] of the block whose points have these rows."""
+        if block_rows is not self._block_rows:
+            self._finish_block()
+            self._block_rows = block_rows
+            self._block_votes = np.zeros((len(block_rows), self._num_classes), np.float32)
+        self._block_votes[points] += votes
+
+    def add_instances(
+        self, rows: np.ndarray, owned: np.ndarray, voxels: np.ndarray, found: SceneInstances, likeliest: np.ndarray
+    ) -> None:
+        """Add a tile's panoptic labelling.
+
+        Args:
+            rows, owned, voxels: per point, its row (-1 if borrowed), whether the tile owns it, and its voxel.
+            likeliest: per voxel, the semantic head's class. Where the labelling removed a speck, votes are overruled.
+        """
+        assert self._merger is not None
+        rows, owned, voxels = (column[rows >= 0] for column in (rows, owned, voxels))
+        self._merger.add_tile(rows, owned, found.instance[voxels], found.instance_classes, found.instance_scores)
+        corrected = owned & ((found.semantic != likeliest) & (found.instance < 0))[voxels]
+        self._corrections.append_by_page(records(row=rows[corrected], label=found.semantic[voxels[corrected]]))
+        self._num_tiles += 1
+        self._first_tile = (rows, voxels, found) if self._num_tiles == 1 else None
+
+    def rows(self, start: int, stop: int) -> Segmentation:
+        """The result for some rows, without masks. Memory follows their number."""
+        self._finish_block()
+        first, last = start // ROWS_PER_PAGE, max(start, stop - 1) // ROWS_PER_PAGE
+        pages = [self._page(page) for page in range(first, last + 1)]
+        wanted = slice(start - first * ROWS_PER_PAGE, stop - first * ROWS_PER_PAGE)
+        return Segmentation(*(np.concatenate(column)[wanted] for column in zip(*pages, strict=True)))
+
+    def whole(self) -> Segmentation:
+        """The result for all rows. An uncut scene keeps the decoder's own masks; otherwise they are the instances."""
+        result = self.rows(0, self.scene.num_rows)
+        if result.instances is None:
+            return result
+        if self._first_tile is None:
+            masks = instance_masks(result.instances, len(self._merged.classes))
+            return replace(result, masks=masks, mask_classes=self._merged.classes, mask_scores=self._merged.scores)
+        rows, voxels, found = self._first_tile
+        shape = (found.masks.shape[1], self.scene.num_rows)
+        masks = sparse.csr_array(found.masks) @ sparse.csr_array((np.ones(len(rows), bool), (voxels, rows)), shape)
+        return replace(result, masks=masks, mask_classes=found.classes, mask_scores=found.scores)
+
+    def _finish_block(self) -> None:
+        voted = (self._block_rows >= 0) & self._block_votes.any(axis=1)
+        self._spool.append_by_page(records(row=self._block_rows[voted], votes=self._block_votes[voted]))
+        self._block_rows, self._block_votes = np.zeros(0, np.int64), np.zeros((0, self._num_classes), np.float32)
+
+    @cached_property
+    def _merged(self) -> MergedInstances:
+        assert self._merger is not None
+        return self._merger.merge()
+
+    def _page(self, page: int) -> list[np.ndarray]:
+        """Labels, scores and, if there are any, instances."""
+        num_rows = min(ROWS_PER_PAGE, self.scene.num_rows - page * ROWS_PER_PAGE)
+        votes = np.zeros((num_rows, self._num_classes), np.float32)
+        for piece in self._spool.pieces(page):
+            votes[piece["row"] % ROWS_PER_PAGE] += piece["votes"]
+        totals = votes.sum(axis=1)
+        labels, extra = np.where(totals > 0, votes.argmax(axis=1), -1), []
+        for piece in self._corrections.pieces(page):
+            labels[piece["row"] % ROWS_PER_PAGE] = piece["label"]
+        if self._merger is not None:
+            instances = np.append(self._merged.of_claim, -1)[self._merger.owners_claims(page, num_rows)]
+            labels[instances >= 0] = self._merged.classes[instances[instances >= 0]]
+            extra = [instances]
+        scores = votes[np.arange(num_rows), labels] / np.where(totals > 0, totals, 1)
+        return [labels, scores, *extra]
+
+
+def instance_masks(instances: np.ndarray, num_instances: int) -> sparse.csr_array:
+    """Bool CSR [num_instances, N] from each row's instance, or -1."""
+    rows = np.flatnonzero(instances >= 0)
+    return sparse.csr_array((np.ones(len(rows), bool), (instances[rows], rows)), (num_instances, len(instances)))

@@ -1,0 +1,148 @@
+"""Weights of the Stratified Transformer authors' code, under our names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stratformer.errors import InputError
+from stratformer.models.backbones.stratified.layout import check_positive
+from stratformer.models.semantic import SemanticSegmenter
+
+# Parts of our names, and what the original calls them. Levels are renumbered separately.
+_SPELLINGS = (
+    ("backbone.", ""),
+    ("stem.conv.", "stem_layer.0.kpconv."),
+    ("stem.norm.", "stem_layer.0.bn.batch_norm."),
+    ("stem.residual.conv.", "stem_layer.1.kpconv."),
+    ("stem.residual.reduce.0.", "stem_layer.1.unary_1.0."),
+    ("stem.residual.reduce.1.", "stem_layer.1.unary_1.1.batch_norm."),
+    ("stem.residual.expand.0.", "stem_layer.1.unary_2.0."),
+    ("stem.residual.expand.1.", "stem_layer.1.unary_2.1.batch_norm."),
+    ("kernel_points", "K_points"),
+    ("qkv.norm.", "norm1."),
+    ("qkv.linear.", "attn.qkv."),
+    ("attention.", "attn.relative_pos_"),
+    ("projection.", "attn.proj."),
+    ("mlp.norm.", "norm2."),
+    ("mlp.expand.", "mlp.fc1."),
+    ("mlp.reduce.", "mlp.fc2."),
+    ("fine.", ""),
+    ("skip.norm.", "linear1.0."),
+    ("skip.linear.", "linear1.1."),
+    ("coarse.norm.", "linear2.0."),
+    ("coarse.linear.", "linear2.1."),
+    ("head.", "classifier."),
+)
+_UNUSED = "stem_layer.1.bn."
+
+
+def from_original_weights(
+    state_dict: Mapping[str, Any],
+    *,
+    voxel_size: float,
+    window_voxels: float,
+    position_step: float,
+    sparse_key_scale: int,
+) -> SemanticSegmenter:
+    """A model in evaluation mode that computes what the original computes with these weights.
+
+    Depths, widths and heads are read off the tensors. The other settings are not stored with them:
+
+    Args:
+        state_dict: with or without the prefix `module.`.
+        voxel_size: in metres; 0.04 for S3DIS and 0.02 for ScanNet.
+        window_voxels: the side of a window at level 0, in voxels; 4 and 5.
+        position_step: the width of a position bin at level 0, in metres; 0.01 and 0.005.
+        sparse_key_scale: 8 and 4, or 0 for the plain-window (Swin) variant.
+
+    Raises:
+        InputError: naming the tensor that is missing, left over or of another shape.
+    """
+    weights = _Weights(state_dict)
+    _, in_channels, _ = weights.shape("stem_layer.0.kpconv.weight", ndim=3)
+    settings = {
+        "voxel_size": voxel_size,
+        "window_voxels": window_voxels,
+        "position_step": position_step,
+        "sparse_key_scale": sparse_key_scale,
+    }
+    check_positive("position_step", position_step)
+    with torch.device("meta"):  # Wrong settings could ask for enormous tables.
+        model = SemanticSegmenter(in_channels, weights.shape("classifier.3.weight")[0], settings | weights.levels())
+    ours = model.state_dict()
+    names = {name: original_name(name, model) for name in ours}
+    weights.check_fit({names[name]: tensor for name, tensor in ours.items()}, settings)
+    unseen_batches = torch.tensor(0)
+    model.to_empty(device="cpu").load_state_dict({n: weights.tensors.get(names[n], unseen_batches) for n in ours})
+    return model.eval()
+
+
+def original_name(name: str, model: SemanticSegmenter) -> str:
+    """What the original calls an entry of the model's state dict."""
+    for ours, theirs in _SPELLINGS:
+        name = name.replace(ours, theirs)
+    numbered = re.fullmatch(r"(stages|downs|ups)\.(\d+)\.(.*)", name)
+    if numbered is None:
+        return name
+    part, level, rest = numbered[1], int(numbered[2]), numbered[3]
+    if part == "ups":
+        return f"upsamples.{len(model.backbone.ups) - 1 - level}.{rest}"
+    layer = level if model.backbone.stem.residual is None else level - 1
+    if part == "stages":
+        return f"layers.{layer}.{rest}"
+    return f"layers.{layer}.downsample.{rest}" if layer >= 0 else f"downsample.{rest}"
+
+
+class _Weights:
+    """An original state dict, without its prefixes and old spellings."""
+
+    def __init__(self, state_dict: Mapping[str, Any]) -> None:
+        if not isinstance(state_dict, Mapping):
+            raise InputError(f"state_dict must map names to tensors, got {type(state_dict).__name__}")
+        self.tensors: dict[str, Tensor] = {}
+        for name, value in state_dict.items():
+            try:
+                tensor = value if isinstance(value, Tensor) else torch.tensor(value)
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise InputError(f"{name} is not a tensor; of a whole checkpoint, pass its 'state_dict'") from error
+            self.tensors[re.sub("^item_", "stem_", str(name).removeprefix("module."))] = tensor
+
+    def shape(self, name: str, ndim: int = 2) -> tuple[int, ...]:
+        if name not in self.tensors:
+            raise InputError(f"the weights have no tensor {name}")
+        if self.tensors[name].ndim != ndim:
+            raise InputError(f"{name} has shape {list(self.tensors[name].shape)}, but should have {ndim} axes")
+        return tuple(self.tensors[name].shape)
+
+    def levels(self) -> dict[str, Any]:
+        """The arguments of the backbone that the shapes reveal."""
+        level0_attention = not any(name.startswith(("stem_layer.1.", "downsample.")) for name in self.tensors)
+        levels = [] if level0_attention else [(self.shape("stem_layer.0.kpconv.weight", ndim=3)[2], 0, 1)]
+        for layer in range(self._count(r"layers\.(\d+)\.")):
+            _, heads, head_size, _ = self.shape(f"layers.{layer}.blocks.0.attn.relative_pos_query_table", ndim=4)
+            levels.append((heads * head_size, self._count(rf"layers\.{layer}\.blocks\.(\d+)\."), heads))
+        channels, depths, all_heads = map(list, zip(*levels, strict=True))
+        return {"channels": channels, "depths": depths, "heads": all_heads, "level0_attention": level0_attention}
+
+    def check_fit(self, expected: Mapping[str, Tensor], settings: Mapping[str, Any]) -> None:
+        given = ", ".join(f"{name}={value}" for name, value in settings.items())
+        for name, wanted in expected.items():
+            if name.endswith("num_batches_tracked") and name not in self.tensors:
+                continue
+            shape = self.shape(name, wanted.ndim)
+            if shape != wanted.shape:
+                cause = given if name.endswith("_table") and shape[1:] == wanted.shape[1:] else "the other tensors"
+                raise InputError(f"{name} has shape {list(shape)}, but {cause} imply {list(wanted.shape)}")
+        left_over = [name for name in self.tensors if name not in expected and not name.startswith(_UNUSED)]
+        if left_over:
+            raise InputError(f"the model has no place for {left_over[0]} ({len(left_over)} tensors are left over)")
+
+    def _count(self, pattern: str) -> int:
+        """How many numbered parts the names have; one more if there is a gap, which is then reported as missing."""
+        numbers = {int(match[1]) for name in self.tensors if (match := re.match(pattern, name))}
+        return min(max(numbers, default=0) + 1, len(numbers) + 1)

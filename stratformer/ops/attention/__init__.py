@@ -1,0 +1,1 @@
+"""The attention op, its unfused steps and its backends."""

@@ -1,0 +1,129 @@
+"""Fused attention for NVIDIA and AMD GPUs: launches the kernels on the current stream, and never waits for them."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from stratformer.ops.attention.backends.problem import Gradients, Problem
+from stratformer.ops.attention.backends.triton.arguments import (
+    Arguments,
+    Partials,
+    Saved,
+    Sum,
+    kernel_arguments,
+    kernel_constants,
+    strided,
+)
+from stratformer.ops.attention.backends.triton.backward_kernels import (
+    FIXED_POINT_UNITS,
+    SMALLEST_SCALE,
+    backward_kernel,
+)
+from stratformer.ops.attention.backends.triton.forward_kernels import forward_kernel, merge_kernel
+from stratformer.ops.attention.backends.triton.plan import Plan, padded, resident_programs, row_tile, table_tile
+from stratformer.ops.attention.backends.triton.table_kernels import table_kernel
+from stratformer.ops.attention.backends.triton.tiles import INTERPRETED
+
+
+def forward(problem: Problem) -> tuple[Tensor, Tensor]:
+    dtype, problem = problem.q.dtype, _runnable(problem)
+    q, (num_queries, heads), value_width = problem.q, problem.q.shape[:2], problem.v.shape[2]
+    out = q.new_zeros((num_queries, heads, value_width))
+    lse = q.new_full((num_queries, heads), -torch.inf, dtype=torch.float32)
+    if _is_empty(problem):
+        return out.to(dtype), lse
+
+    plan = Plan(problem, row_tile(problem))
+    split = plan.split_work()
+    state = (split.size, heads, plan.shape.queries)
+    weighted = lse.new_empty((*state, padded(value_width)))
+    partials = Partials(split.starts, lse.new_empty(state), lse.new_empty(state), weighted)
+    a, c = kernel_arguments(problem), kernel_constants(problem, plan.shape)
+    with _on_device_of(q):
+        for kernel, work in ((forward_kernel, plan.work), (merge_kernel, split)):
+            _launch(kernel, (work.size * heads,), a, c, work, partials, out, lse, num_warps=plan.shape.warps)
+    return out.to(dtype), lse
+
+
+def backward(
+    problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, gradients: Gradients
+) -> None:
+    if _is_empty(problem):
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.zero_()
+        return
+    problem = _runnable(problem)
+    out, grad_out = out.to(problem.q.dtype), grad_out.to(problem.q.dtype)
+    saved = Saved(strided(out), strided(grad_out), lse.contiguous(), grad_lse.contiguous())
+    a = kernel_arguments(problem)
+    with _on_device_of(out):
+        _row_gradients(problem, a, saved, gradients)
+        if problem.num_bins:
+            _table_gradients(problem, a, saved, gradients)
+
+
+def _row_gradients(problem: Problem, a: Arguments, saved: Saved, gradients: Gradients) -> None:
+    plan = Plan(problem, row_tile(problem))
+    common = a, kernel_constants(problem, plan.shape), plan.work, saved
+    heads = problem.q.shape[1]
+    grad_bias = None if gradients.bias is None else gradients.bias.new_zeros((len(gradients.bias), heads))
+    targets = gradients.q, gradients.k, gradients.v
+
+    def zeros(dtype: torch.dtype) -> list[Tensor]:
+        return [target.new_zeros(target.shape, dtype=dtype) for target in targets]
+
+    def add_to(sums: list[Sum]) -> None:
+        _launch(backward_kernel, (plan.work.size * heads,), *common, *sums, grad_bias, num_warps=plan.shape.warps)
+
+    if torch.are_deterministic_algorithms_enabled():
+        largest, totals = zeros(torch.int32), zeros(torch.int64)
+        add_to([Sum(None, bits) for bits in largest])
+        add_to([Sum(total, bits) for total, bits in zip(totals, largest, strict=True)])
+        scales = (bits.view(torch.float32).clamp_min(SMALLEST_SCALE.value) for bits in largest)
+        totals = [total / FIXED_POINT_UNITS.value * scale for total, scale in zip(totals, scales, strict=True)]
+    else:
+        totals = zeros(torch.float32)
+        add_to([Sum(total, None) for total in totals])
+
+    for target, total in zip(targets, totals, strict=True):
+        target.copy_(total)
+    if gradients.bias is not None and grad_bias is not None:
+        gradients.bias.copy_(grad_bias.sum_to_size(gradients.bias.shape))
+
+
+def _table_gradients(problem: Problem, a: Arguments, saved: Saved, gradients: Gradients) -> None:
+    plan = Plan(problem, table_tile(problem))
+    common = a, kernel_constants(problem, plan.shape), plan.work, saved
+    heads, bins = problem.q.shape[1], problem.num_bins
+    bin_blocks = triton.cdiv(bins, plan.shape.bins)
+    shares = min(plan.work.size, max(1, resident_programs(problem.q.device) // (heads * bin_blocks)))
+    targets = gradients.query_table, gradients.key_table, gradients.value_table
+    sums = [None if table is None else table.new_empty((shares, heads, 3, bins, table.shape[2])) for table in targets]
+    _launch(table_kernel, (heads, bin_blocks, shares), *common, *sums, num_warps=plan.shape.warps)
+    for target, by_share in zip(targets, sums, strict=True):
+        if target is not None and by_share is not None:
+            target.copy_(by_share.sum(0).permute(2, 0, 3, 1))
+
+
+def _launch(kernel: Any, grid: tuple[int, ...], *values: Any, num_warps: int) -> None:
+    kernel[grid](*values, num_warps=num_warps)
+
+
+def _is_empty(problem: Problem) -> bool:
+    return 0 in (*problem.q.shape[:2], len(problem.k), len(problem.query_offsets) - 1)
+
+
+def _runnable(problem: Problem) -> Problem:
+    """The interpreter multiplies bfloat16 wrongly, so there it gets float32. Float16 runs the 16-bit code in it."""
+    if INTERPRETED and problem.q.dtype == torch.bfloat16:
+        return problem._replace(q=problem.q.float(), k=problem.k.float(), v=problem.v.float())
+    return problem
+
+
+def _on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, wherever the tensors lie."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()

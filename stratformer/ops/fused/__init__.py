@@ -1,0 +1,1 @@
+"""Layers that the compiled library computes in one pass."""

@@ -1,0 +1,1 @@
+"""Sampling, neighbours and voxels: functions of coordinates alone."""
