@@ -60,7 +60,7 @@ setup(
         *config_groups,
     ],
     package_dir={"stratformer.configs": "configs"},
-    package_data={"": ["*.yaml", "**/*.yaml", "**/*.html", "**/*.js", "**/*.css", "py.typed"]},
+    package_data={"": ["*.yaml", "**/*.yaml", "**/*.html", "**/*.js", "**/*.css", "**/*.ckpt", "py.typed"]},
     ext_modules=[Extension("stratformer.ops._lib.kernels", sources)],
     cmdclass={"build_ext": BuildKernels},
 )
