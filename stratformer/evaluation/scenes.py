@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from tqdm import tqdm
 
 from stratformer.checkpoint.format import Checkpoint
@@ -27,6 +27,44 @@ from stratformer.inference.tiles.voting import Segmentation
 SceneCallback = Callable[[str, Points, Segmentation], object]
 
 
+def new_evaluation(checkpoint: Checkpoint, protocol: str = "single") -> Evaluation:
+    """An evaluation without scenes, with the metrics that suit the checkpoint. It imports the user's own."""
+    settings = checkpoint.evaluation
+    with_instances = checkpoint.is_panoptic and checkpoint.preprocessing.instance_field is not None
+    min_points = settings.get("min_instance_points", EvaluationSettings().min_instance_points)
+    return Evaluation(checkpoint.classes, with_instances, protocol, min_points, settings.get("metrics") or {})
+
+
+def add_scenes(
+    evaluation: Evaluation,
+    checkpoint: Checkpoint,
+    scenes: Sequence[Scene],
+    *,
+    workers: int | None = None,
+    on_scene: SceneCallback | None = None,
+    verbose: bool = False,
+) -> None:
+    """Run the model where it is, and count every row of every scene.
+
+    Args:
+        on_scene: called with a scene's name, its usable points with their truth, and its result.
+        verbose: show progress, and warn about units or densities that are far from the training data's.
+    """
+    engine = Engine(checkpoint, evaluation.protocol, workers, check_input=verbose)
+    waiting: deque[_LoadedScene] = deque()
+
+    def load_ahead() -> Iterator[SpooledScene]:
+        for loaded in prefetch(partial(_load, checkpoint, on_scene is not None), scenes, min(engine.workers, 4)):
+            waiting.append(loaded)
+            yield loaded.spooled
+
+    for votes in tqdm(engine.run(load_ahead()), total=len(scenes), unit="scene", leave=False, disable=not verbose):
+        scene, result = waiting.popleft(), votes.whole()
+        evaluation.add_scene(scene.name, result, *map(scene.truth.get, ("labels", "instances", "xyz")))
+        if on_scene is not None and scene.points is not None:
+            on_scene(scene.name, scene.points, result)
+
+
 def evaluate_scenes(
     checkpoint: Checkpoint,
     scenes: Sequence[Scene],
@@ -35,35 +73,19 @@ def evaluate_scenes(
     rank: int = 0,
     world_size: int = 1,
     protocol: str = "single",
-    workers: int | None = None,
-    on_scene: SceneCallback | None = None,
-    verbose: bool = False,
+    **options: Any,
 ) -> Evaluation:
-    """Score every row of every scene.
-
-    With several ranks, all must call this with the same scenes. Each runs its share, which may be empty, and all
-    return the whole result or raise the same error.
-
-    Args:
-        device: where to move the model. By default it stays where it is.
-        on_scene: called on the scene's rank with its name, its usable points with their truth, and its result.
-        verbose: show progress, and warn about units or densities that are far from the training data's.
-    """
+    """Score this rank's share of the scenes. All ranks return the whole result, or raise the same error."""
     if device is not None:
         checkpoint.model.to(device)
-    evaluate_share = partial(_evaluate, checkpoint, scenes[rank::world_size], protocol, workers, on_scene, verbose)
-    if world_size == 1:
-        return evaluate_share()
+    evaluation = new_evaluation(checkpoint, protocol)
     try:
-        share: Evaluation | Exception = evaluate_share()
-    except (InputError, OSError) as error:  # The other ranks are about to wait for this one.
-        share = error
-    shares = [share] * world_size
-    dist.all_gather_object(shares, share)
-    for part in shares:
-        if isinstance(part, Exception):
-            raise part
-    return Evaluation.pool(part for part in shares if isinstance(part, Evaluation))
+        add_scenes(evaluation, checkpoint, scenes[rank::world_size], **options)
+    except (InputError, OSError) as error:
+        if world_size == 1:
+            raise
+        return evaluation.over_ranks(error)
+    return evaluation if world_size == 1 else evaluation.over_ranks()
 
 
 @dataclass
@@ -76,33 +98,6 @@ class _LoadedScene:
     points: Points | None
 
 
-def _evaluate(
-    checkpoint: Checkpoint,
-    scenes: Sequence[Scene],
-    protocol: str,
-    workers: int | None,
-    on_scene: SceneCallback | None,
-    verbose: bool,
-) -> Evaluation:
-    settings = EvaluationSettings(**checkpoint.evaluation)
-    with_instances = checkpoint.is_panoptic and checkpoint.preprocessing.instance_field is not None
-    evaluation = Evaluation(checkpoint.classes, with_instances, protocol, settings.min_instance_points)
-    engine = Engine(checkpoint, protocol, workers, check_input=verbose)
-    waiting: deque[_LoadedScene] = deque()
-
-    def load_ahead() -> Iterator[SpooledScene]:
-        for loaded in prefetch(partial(_load, checkpoint, on_scene is not None), scenes, min(engine.workers, 4)):
-            waiting.append(loaded)
-            yield loaded.spooled
-
-    for votes in tqdm(engine.run(load_ahead()), total=len(scenes), unit="scene", leave=False, disable=not verbose):
-        scene, result = waiting.popleft(), votes.whole()
-        evaluation.add_scene(scene.name, result, scene.truth.get("labels"), scene.truth.get("instances"))
-        if on_scene is not None and scene.points is not None:
-            on_scene(scene.name, scene.points, result)
-    return evaluation
-
-
 def _load(checkpoint: Checkpoint, keep_points: bool, scene: Scene) -> _LoadedScene:
     preprocessing = checkpoint.preprocessing
     spooled = SpooledScene(scene.location, preprocessing, checkpoint.tiling)
@@ -112,7 +107,7 @@ def _load(checkpoint: Checkpoint, keep_points: bool, scene: Scene) -> _LoadedSce
         classes = checkpoint.classes if has_truth else None
         points = preprocessing.select(chunk, scene.location, classes if keep_points else None, spooled.num_rows)
         spooled.add(points, len(chunk))
-        annotations.append(preprocessing.annotations(chunk, scene.location, classes))
+        annotations.append({**preprocessing.annotations(chunk, scene.location, classes), "xyz": chunk.xyz})
         if keep_points:
             kept.append(points)
     truth = {key: np.concatenate([part[key] for part in annotations]) for key in annotations[0]}

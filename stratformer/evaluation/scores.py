@@ -3,100 +3,140 @@
 from __future__ import annotations
 
 import json
-import math
+import operator
 import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
-from torchmetrics import Metric
+import torch.distributed as dist
 
 from stratformer._files import write_text
 from stratformer.data.classes import ClassMap
-from stratformer.errors import InputError
-from stratformer.evaluation.tables import format_table, percent
+from stratformer.evaluation.tables import score_table
 from stratformer.inference.tiles.voting import Segmentation
-from stratformer.metrics import InstanceAP, InstancePrecisionRecall, ObjectF1, PanopticQuality, SemanticConfusion
-from stratformer.viz.report import SCORE_HEADINGS
+from stratformer.metrics.slot import Counts, SceneMetric, ScoredScene
+from stratformer.settings import require
+from stratformer.slots import Slot
 
 FORMAT_VERSION = 1
-_OTHER_SCORES = ("sq", "rq", "mprec", "mrec")
-_CLASS_HEADINGS = {"iou": "IoU", "acc": "Acc", "class_ap": "AP", "class_ap50": "AP50", "class_pq": "PQ"}
+_KINDS = {
+    kind: f"stratformer.metrics.slot:{kind}"
+    for kind in ("Semantic", "AveragePrecision", "PrecisionRecall", "Panoptic", "Objects")
+}
+_TAKEN_NAMES = ("format_version", "split", "checkpoint", "protocol", "scenes", "details", "iou")
 
 
 @dataclass
 class Evaluation:
-    """The counts of some scenes. Add all scenes first; pooled scores are computed once.
+    """The counts of some scenes.
 
     Attributes:
         with_instances: whether instance and panoptic scores are included.
-        scenes: each scene's metrics, by name.
+        own_metrics: the descriptions of the user's metrics, by any name.
+        scenes: by name, each metric's counts. None for a scene without truth.
+        metrics: the built-in ones, then the user's.
+        names: the names of their scores.
     """
 
     classes: ClassMap
     with_instances: bool = False
     protocol: str = "single"
     min_instance_points: int = 100
-    scenes: dict[str, list[Metric]] = field(default_factory=dict)
+    own_metrics: Mapping[str, Any] = field(default_factory=dict)
+    scenes: dict[str, list[Counts] | None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        described = {kind: {"kind": kind} for kind in _KINDS if self.with_instances or kind == "Semantic"}
+        if self.with_instances:
+            described["AveragePrecision"] |= {"min_points": self.min_instance_points}  # type: ignore[dict-item]
+        self.metrics: list[SceneMetric] = []
+        self.names: list[str] = []
+        for key, description in (*described.items(), *self.own_metrics.items()):
+            if description is not None:
+                self._add_metric(f"evaluation.metrics.{key}", description)
+
+    def higher_is_better(self, name: str) -> bool:
+        return all(getattr(metric, "higher_is_better", True) for metric in self.metrics if name in metric.names)
 
     def add_scene(
-        self, name: str, result: Segmentation, labels: np.ndarray | None, instances: np.ndarray | None = None
+        self,
+        name: str,
+        result: Segmentation,
+        labels: np.ndarray | None,
+        instances: np.ndarray | None = None,
+        xyz: np.ndarray | None = None,
     ) -> None:
         """Count a scene against its truth, int64 [N] each. Without truth, its scores are undefined."""
-        metrics = self._metrics(pooled=False)
-        if labels is not None:
-            metrics[0].update(result.labels, labels)
-        if labels is not None and self.with_instances:
-            _, average_precision, precision_recall, quality, objects = metrics
-            for ranked in (average_precision, precision_recall):
-                ranked.update(result.masks, result.mask_classes, result.mask_scores, labels, instances)
-            # A thing's point outside all instances is left unanswered, rather than joined into one scattered segment.
-            stray = np.isin(result.labels, self.classes.things) & np.less(result.instances, 0)  # type: ignore[arg-type]
-            quality.update(np.where(stray, -1, result.labels), result.instances, labels, instances)
-            objects.update(result.instances, labels, instances)
-        self._insert(name, metrics)
+        if labels is None or (labels == -1).all():
+            return self._insert(name, None)
+        objects = (instances, result.instances, result.masks, result.mask_classes, result.mask_scores)
+        scene = ScoredScene(name, labels, result.labels, result.scores, *objects, xyz)
+        self._insert(name, [metric.count(scene) for metric in self.metrics])
 
     @classmethod
     def pool(cls, parts: Iterable[Evaluation]) -> Evaluation:
         """One evaluation of the scenes of all parts, such as ranks or folds."""
         first, *others = parts
-        pooled = cls(first.classes, first.with_instances, first.protocol, first.min_instance_points)
+        pooled = replace(first, scenes={})
         for part in (first, *others):
-            for what in ("classes", "with_instances", "protocol", "min_instance_points"):
-                if getattr(part, what) != getattr(first, what):
-                    raise InputError(f"These evaluations cannot be pooled: they differ in {what}.")
-            for name, metrics in part.scenes.items():
-                pooled._insert(name, metrics)
+            for what in ("classes", "with_instances", "protocol", "min_instance_points", "own_metrics"):
+                same = getattr(part, what) == getattr(first, what)
+                require(same, f"These evaluations cannot be pooled: they differ in {what}.")
+            for name, counts in part.scenes.items():
+                pooled._insert(name, counts)
         return pooled
+
+    def over_ranks(self, failure: Exception | None = None) -> Evaluation:
+        """The scenes of all ranks. All must call this, also those without a scene; all raise one's `failure`."""
+        shares = [failure or self]
+        if dist.is_available() and dist.is_initialized():
+            shares *= dist.get_world_size()
+            dist.all_gather_object(shares, shares[0])
+        for share in shares:
+            if isinstance(share, Exception):
+                raise share
+        return Evaluation.pool(share for share in shares if isinstance(share, Evaluation))
+
+    def values(self, scenes: Iterable[str]) -> dict[str, Any]:
+        """All that the metrics say of these scenes, which may repeat. NaN is undefined."""
+        # A fixed order gives the same sums however the scenes were shared out.
+        counted = [counts for name in sorted(scenes) if (counts := self.scenes[name])]
+        values: dict[str, Any] = {}
+        for metric, parts in zip(self.metrics, zip(*counted, strict=True), strict=False):
+            with np.errstate(divide="ignore", invalid="ignore"):
+                scores = metric.scores({key: reduce(operator.add, (part[key] for part in parts)) for key in parts[0]})
+            missing = [name for name in metric.names if name not in scores or np.ndim(scores[name])]
+            require(not missing, f"{type(metric).__name__}.scores must return one number for each of {missing}.")
+            taken = values.keys() & scores.keys()
+            require(not taken, f"{type(metric).__name__}.scores returns {taken}, as another metric does. Rename it.")
+            values |= scores
+        size = len(self.classes)
+        nothing = {"iou": np.full(size, np.nan), "confusion": np.zeros((size, size + 1), int)}
+        return values or {**dict.fromkeys(self.names, np.nan), **nothing}
 
     @property
     def confusion(self) -> np.ndarray:
         """int64 [K, K]: points by true class (rows) and predicted class."""
-        return self._pooled["confusion"].numpy()[:, :-1]
+        return self.values(self.scenes)["confusion"][:, :-1]
 
     def scores(self) -> dict[str, Any]:
-        """The pooled scores: fractions, or None where undefined. `iou` is a dict by class name."""
-        return self._main_scores(self._pooled)
+        """The pooled scores: numbers, or None where undefined. `iou` is a dict by class name."""
+        return self._split(self.scenes)[0]
 
     def to_dict(self, split: str | None, checkpoint: Any, note: str | None = None) -> dict[str, Any]:
         """The content of metrics.json. `checkpoint` is a path, a list of them if pooled, or None."""
+        scores, details = self._split(self.scenes)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # What is worth a warning for a split is normal for one scene.
-            scenes = {name: self._main_scores(_compute(self.scenes[name])) for name in sorted(self.scenes)}
-        details = {
-            "note": note,
-            "min_instance_points": self.min_instance_points if self.with_instances else None,
-            **{key: _fraction(self._pooled[key]) for key in _OTHER_SCORES if key in self._pooled},
-            **{key: self._by_class(self._pooled[key]) for key in list(_CLASS_HEADINGS)[1:] if key in self._pooled},
-            "confusion": self._pooled["confusion"].tolist(),
-        }
+            scenes = {name: self._split([name])[0] for name in sorted(self.scenes)}
+        details |= {"note": note, "min_instance_points": self.min_instance_points if self.with_instances else None}
         paths = list(map(str, checkpoint)) if isinstance(checkpoint, list) else checkpoint and str(checkpoint)
         header = {"format_version": FORMAT_VERSION, "split": split, "checkpoint": paths, "protocol": self.protocol}
-        return {**header, **self.scores(), "scenes": scenes, "details": details}
+        return {**header, **scores, "scenes": scenes, "details": details}
 
     def write(self, path: str | Path, split: str | None, checkpoint: Any, note: str | None = None) -> dict[str, Any]:
         """Write metrics.json and return its content."""
@@ -105,63 +145,29 @@ class Evaluation:
         return content
 
     def table(self) -> str:
-        """Scores by class and pooled, in percent."""
-        confusion = self._pooled["confusion"]
-        columns = {heading: self._pooled[key] for key, heading in _CLASS_HEADINGS.items() if key in self._pooled}
-        rows = [
-            [name, f"{int(confusion[index].sum()):,}", *(percent(_fraction(c[index])) for c in columns.values())]
-            for index, name in enumerate(self.classes.names)
-        ]
-        pooled = "  ".join(
-            f"{SCORE_HEADINGS[key]} {percent(value)}" for key, value in self.scores().items() if key != "iou"
-        )
-        lines = [format_table(["class", "points", *columns], rows), "", pooled]
-        if unlabelled := int(confusion[:, -1].sum()):
-            lines.append(f"{unlabelled:,} points have a true class but no prediction, and count as errors.")
-        return "\n".join(lines)
+        """Scores by class and pooled, for a terminal."""
+        scores, details = self._split(self.scenes)
+        return score_table({**scores, "details": details})
 
-    def _insert(self, name: str, metrics: list[Metric]) -> None:
-        if name in self.scenes:
-            raise InputError(f"The scene '{name}' would be counted twice. Scenes need different names to be pooled.")
-        self.scenes[name] = metrics
+    def _add_metric(self, section: str, description: Mapping[str, Any]) -> None:
+        metric = Slot(section, _KINDS).build(description, classes=self.classes)
+        complete = isinstance(getattr(metric, "names", None), tuple | list)
+        complete = complete and hasattr(metric, "count") and hasattr(metric, "scores")
+        require(complete, f"{section} needs a tuple `names`, and the methods count(scene) and scores(totals).")
+        for name in metric.names:
+            require(name not in (*self.names, *_TAKEN_NAMES), f"{section}: the name '{name}' is taken. Choose another.")
+        self.metrics.append(metric)
+        self.names += metric.names
 
-    def _metrics(self, pooled: bool) -> list[Metric]:
-        count = len(self.classes)
-        local: dict[str, Any] = {"sync_on_compute": False}  # Ranks exchange whole scenes instead.
-        semantic = SemanticConfusion(count, **local)
-        if not self.with_instances:
-            return [semantic]
-        return [
-            semantic,
-            InstanceAP(count, self.min_instance_points, **local),
-            InstancePrecisionRecall(count, **local),
-            PanopticQuality(count, self.classes.things, absent_as_zero=pooled, **local),
-            ObjectF1(**local),
-        ]
+    def _insert(self, name: str, counts: list[Counts] | None) -> None:
+        require(name not in self.scenes, f"The scene '{name}' would be counted twice. Pooled scenes must all differ.")
+        self.scenes[name] = counts
 
-    @cached_property
-    def _pooled(self) -> dict[str, Tensor]:
-        totals = self._metrics(pooled=True)
-        for name in sorted(self.scenes):  # A fixed order gives the same sums however the scenes were shared out.
-            for total, metric in zip(totals, self.scenes[name], strict=True):
-                total.merge_state(metric)
-        return _compute(totals)
-
-    def _main_scores(self, values: dict[str, Tensor]) -> dict[str, Any]:
-        any_truth = bool(values["confusion"].any())
-        scores = {key: _fraction(values[key]) if any_truth else None for key in SCORE_HEADINGS if key in values}
-        return {**scores, "iou": self._by_class(values["iou"])}
-
-    def _by_class(self, values: Tensor) -> dict[str, float | None]:
-        return dict(zip(self.classes.names, map(_fraction, values), strict=True))
-
-
-def _compute(metrics: list[Metric]) -> dict[str, Tensor]:
-    """All values by name. Where two metrics use one name, the earlier counts."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*called before the ``update``")  # Merging does not count as an update.
-        return {key: value for metric in reversed(metrics) for key, value in metric.compute().items()}
-
-
-def _fraction(value: Tensor) -> float | None:
-    return None if math.isnan(value) else float(value)
+    def _split(self, scenes: Iterable[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The scores and the details of these scenes, as JSON holds them."""
+        details = {}
+        for key, value in self.values(scenes).items():
+            plain = np.where(np.isfinite(array := np.asarray(value)), array, None).tolist()  # type: ignore[call-overload]
+            by_class = array.shape == (len(self.classes),)
+            details[key] = dict(zip(self.classes.names, plain, strict=True)) if by_class else plain
+        return {name: details.pop(name) for name in (*self.names, "iou")}, details

@@ -8,5 +8,14 @@ from stratformer.metrics.average_precision import InstanceAP
 from stratformer.metrics.objects import InstancePrecisionRecall, ObjectF1
 from stratformer.metrics.panoptic import PanopticQuality
 from stratformer.metrics.semantic import SemanticConfusion
+from stratformer.metrics.slot import SceneMetric, ScoredScene
 
-__all__ = ["InstanceAP", "InstancePrecisionRecall", "ObjectF1", "PanopticQuality", "SemanticConfusion"]
+__all__ = [
+    "InstanceAP",
+    "InstancePrecisionRecall",
+    "ObjectF1",
+    "PanopticQuality",
+    "SceneMetric",
+    "ScoredScene",
+    "SemanticConfusion",
+]

@@ -26,6 +26,23 @@ _CLASS_SCORES = {"class_ap": "AP", "class_ap50": "AP50", "class_pq": "PQ"}
 _WORST_SCENES = 15
 
 
+def score_names(metrics: Mapping[str, Any]) -> list[str]:
+    """The scores in the content of metrics.json, or in one of its scenes."""
+    others = ("format_version", "split", "checkpoint", "protocol", "scenes", "details", "iou")
+    return [name for name in metrics if name not in others]
+
+
+def heading(name: str) -> str:
+    return SCORE_HEADINGS.get(name, name)
+
+
+def figure(name: str, value: float | None, sign: str = "") -> str:
+    """A built-in score in percent, and a user's, whose unit is unknown, as it is."""
+    if value is None or value != value:
+        return "-"
+    return f"{100 * value:{sign}.1f}" if name in SCORE_HEADINGS else f"{value:{sign}.4g}"
+
+
 def write_report(
     path: str | os.PathLike[str], metrics: Mapping[str, Any], confusion: ArrayLike, class_names: Sequence[str]
 ) -> None:

@@ -92,7 +92,7 @@ def test_two_processes_give_the_metrics_of_one(folder, tmp_path):
     ("override", "message"),
     [
         ("split=train", "train does not exist"),
-        ("evaluation.protocol=best", "single, tta, voting"),
+        ("evaluation.protocol=best", "'single', 'tta' or 'voting'"),
         ("tiling.max_point=5", "tiling.max_points"),
         ("data.label_field=label", "no label field 'label'"),
         ("data.classes=[{name:a,codes:2}]", "ground, vegetation, building"),

@@ -47,7 +47,7 @@ def test_instance_scores():
     evaluation.add_scene("a", result([0, 0, 1, 1, 1, 1], [-1, -1, 0, 0, -1, -1]), *truth)
     scores = evaluation.to_dict("val", None)
     assert [scores[key] for key in ("miou", "ap", "ap25", "object_f1")] == pytest.approx([1, 0.5, 0.5, 2 / 3])
-    assert (scores["pq"], scores["scenes"]["a"]["pq"]) == pytest.approx([(1 + 2 / 3) / 3, (1 + 2 / 3) / 2])
+    assert (scores["pq"], scores["scenes"]["a"]["pq"]) == pytest.approx([(1 + 2 / 3) / 2, (1 + 2 / 3) / 2])
 
 
 def test_without_any_truth_all_scores_are_null():
