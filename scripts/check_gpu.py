@@ -34,7 +34,7 @@ def python(*arguments: str, **variables: str) -> bool:
 
 
 def kernels(device: str, small: bool) -> bool:
-    tests = ["tests/ops/test_conformance.py", "tests/ops/test_triton.py"]
+    tests = ["tests/ops/attention/test_conformance.py", "tests/ops/attention/test_triton.py"]
     selection = "triton and half_precision and head" if small else "not compiles_for_each_gpu"
     return python("-m", "pytest", "-q", *tests, "-k", selection, STRATFORMER_REQUIRE_BACKENDS="triton")
 

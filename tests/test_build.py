@@ -15,8 +15,8 @@ from csrc.toolchain import GnuToolchain, MsvcToolchain
 from stratformer.errors import InputError
 from stratformer.ops import knn, native
 from stratformer.ops.attention.backends import choose_backend
-from tests.ops.attention_cases import CASES
-from tests.ops.attention_oracle import run_backend, run_oracle
+from tests.ops.attention.cases import CASES
+from tests.ops.attention.oracle import run_backend, run_oracle
 from tests.ops.conformance import assert_conforms
 from tests.ops.libraries import libraries_in
 

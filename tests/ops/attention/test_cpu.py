@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stratformer.ops import AttentionPattern, RelativePosition, native, sparse_attention
-from tests.ops.attention_cases import Case
-from tests.ops.attention_oracle import TABLES, run_backend
+from tests.ops.attention.cases import Case
+from tests.ops.attention.oracle import TABLES, run_backend
 from tests.ops.conformance import assert_conforms, use_backend
 from tests.ops.threads import threads
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from stratformer.ops import pair_aggregate, pair_scores, pair_softmax, sparse_attention
 from stratformer.ops.attention import pair_ops
 from stratformer.ops.attention.pairs import _groups
-from tests.ops.attention_cases import Case
+from tests.ops.attention.cases import Case
 from tests.ops.conformance import use_backend
 from tests.ops.threads import threads
 

@@ -12,8 +12,8 @@ from stratformer.models.backbones.stratified.original import original_name
 from stratformer.ops.attention.backends import self_check
 from stratformer.ops.attention.backends.problem import Problem, dropout_hash
 from tests.models.golden import CASES, Golden
-from tests.ops.attention_cases import Case
-from tests.ops.attention_oracle import TABLES, run_backend
+from tests.ops.attention.cases import Case
+from tests.ops.attention.oracle import TABLES, run_backend
 from tests.ops.conformance import GPU, deterministic_algorithms, use_backend
 
 triton = pytest.importorskip("triton")
@@ -24,7 +24,7 @@ from stratformer.ops.attention.backends import triton as kernels  # noqa: E402
 from stratformer.ops.attention.backends.triton import arguments, plan  # noqa: E402
 from stratformer.ops.attention.backends.triton.tiles import dropout_factors  # noqa: E402
 
-SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "compile_kernels.py"
+SCRIPT = Path(__file__).resolve().parents[3] / "scripts" / "compile_kernels.py"
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import torch
 
 from stratformer.ops import AttentionPattern, RelativePosition, sparse_attention
 from stratformer.ops.attention.function import packed_attention
-from tests.ops.attention_cases import CASES
-from tests.ops.attention_oracle import run_backend, run_oracle
+from tests.ops.attention.cases import CASES
+from tests.ops.attention.oracle import run_backend, run_oracle
 from tests.ops.conformance import (
     GPU,
     IMPLEMENTATIONS,

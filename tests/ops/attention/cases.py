@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from stratformer.ops import AttentionPattern
-from tests.ops.attention_oracle import TABLES, Call
+from tests.ops.attention.oracle import TABLES, Call
 
 WINDOWS = ((5, 19), (1, 1), (0, 3), (2, 0), (3, 9))  # (queries, keys) of each group
 SETS = ((35, 33), (0, 4), (3, 0), (66, 18))
