@@ -17,11 +17,6 @@ def set_of_rows(offsets: Tensor, rows: int) -> Tensor:
     return torch.searchsorted(offsets, torch.arange(rows, device=offsets.device), right=True) - 1
 
 
-def as_bool(mask: Tensor) -> Tensor:
-    """The one meaning of a mask, whatever its dtype: nonzero = attend."""
-    return mask if mask.dtype == torch.bool else mask != 0
-
-
 def checked_offsets(offsets: Tensor, rows: Tensor, name: str) -> Tensor:
     """`offsets` as int64 on the device of `rows`, which they must cover. Offsets on the CPU spare a GPU a wait."""
     if not isinstance(offsets, Tensor) or offsets.ndim != 1 or offsets.dtype not in (torch.int32, torch.int64):

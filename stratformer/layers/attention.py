@@ -3,8 +3,9 @@
 from torch import Tensor, nn
 
 from stratformer.errors import InputError
-from stratformer.layers._sets import as_bool, check_pair_count, checked_offsets, key_of_pairs
+from stratformer.layers._sets import check_pair_count, checked_offsets, key_of_pairs
 from stratformer.layers.dense import DenseAttention
+from stratformer.ops.attention.masks import as_bool
 
 
 class Attention(nn.Module):
@@ -68,7 +69,7 @@ class Attention(nn.Module):
         Packed: `x` [Nq, dim] with `offsets` [B + 1], and `context` [Nk, dim] with `context_offsets`. `mask` is [Nk];
         `attn_bias` is [pairs] or [pairs, heads], ordered by set, query and key.
 
-        A mask may have any dtype: nonzero means attend. The bias is added to the scaled logits.
+        In a mask, nonzero means attend; an additive one is refused. The bias is added to the scaled logits.
         """
         if (context is not None and offsets is not None) != (context_offsets is not None):
             raise InputError("Packed cross-attention takes context, offsets and context_offsets together.")
@@ -93,6 +94,11 @@ class Attention(nn.Module):
         logits = (x.shape[0], self.heads, x.shape[1], context.shape[1])
         key_mask = None
         if mask is not None:
+            if mask.ndim == 3 and mask.shape[0] == self.heads == x.shape[0] > 1:
+                raise InputError(
+                    f"mask is {list(mask.shape)}, and its first axis could be the batch or the heads. "
+                    "Pass mask[:, None] for one mask per example, or mask[None] for one per head."
+                )
             mask = _four_axes(mask[:, None, None] if mask.ndim == 2 else mask, logits, "mask")
             if mask.shape[1] == 1 and mask.shape[2] == 1:
                 key_mask = mask[:, 0, 0].expand(context.shape[:2])

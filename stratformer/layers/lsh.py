@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stratformer.errors import InputError
-from stratformer.layers._sets import as_bool, checked_offsets, equal_offsets
+from stratformer.layers._sets import checked_offsets, equal_offsets
 from stratformer.layers.lsh_chunks import LARGEST_AUTOMATIC_FACTOR, MOST_BUCKETS, lsh_chunks
 from stratformer.ops.attention.function import sparse_attention
+from stratformer.ops.attention.masks import as_bool
 from stratformer.structures.pattern import AttentionPattern
 
 
@@ -89,7 +90,7 @@ class LSHSelfAttention(nn.Module):
     def forward(self, x: Tensor, mask: Tensor | None = None, *, offsets: Tensor | None = None) -> Tensor:
         """`x` is [B, L, dim], or packed sets [N, dim] with `offsets` [B + 1]; the result has the same shape.
 
-        `mask` is [B, L] or [N], of any dtype: nonzero marks a real token. Other tokens are not seen and give zeros.
+        `mask` is [B, L] or [N]: nonzero marks a real token. Other tokens are not seen and give zeros.
         """
         if x.ndim != (3 if offsets is None else 2) or x.shape[-1] != self.dim:
             raise InputError(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from stratformer.ops.attention import checks
 from stratformer.ops.attention.backends.problem import sum_dtype
+from stratformer.ops.attention.masks import as_bool
 from stratformer.ops.attention.op import attention
 from stratformer.structures.checks import check_same_device
 from stratformer.structures.pattern import AttentionPattern
@@ -131,7 +132,7 @@ def _options(
     if bias is not None:
         bias = checks.per_pair("bias", bias, pattern, heads, floating=True)
     if mask is not None:
-        mask = checks.per_pair("mask", mask, pattern, heads, floating=False)
+        mask = as_bool(checks.per_pair("mask", mask, pattern, heads, floating=False))
     ranks = checks.ranks(pattern) if causal else (None, None)
     return (
         *tables,
