@@ -2,7 +2,8 @@
 
 from stratformer.layers.attention import Attention
 from stratformer.layers.block import WindowBlock
+from stratformer.layers.convolution import SparseConv
 from stratformer.layers.lsh import LSHSelfAttention
 from stratformer.layers.window_attention import PositionBins, WindowAttention
 
-__all__ = ["Attention", "LSHSelfAttention", "PositionBins", "WindowAttention", "WindowBlock"]
+__all__ = ["Attention", "LSHSelfAttention", "PositionBins", "SparseConv", "WindowAttention", "WindowBlock"]

@@ -18,9 +18,10 @@ class RelativePosition:
         key_xyz: [Nk, 3] coordinates.
         offset: added to coordinate differences so that the lowest falls into bin 0.
         step: the width of a bin.
-        query_table: [L, H, D, 3], optional like the other two; all share one L.
+        query_table: [L, H, D, 3], optional like the others; all share one L.
         key_table: [L, H, D, 3].
         value_table: [L, H, Dv, 3].
+        bias_table: [L, H, 3]; its entry is added to the logit as it is, as in Point Transformer V3.
     """
 
     query_xyz: Tensor
@@ -30,3 +31,4 @@ class RelativePosition:
     query_table: Tensor | None = None
     key_table: Tensor | None = None
     value_table: Tensor | None = None
+    bias_table: Tensor | None = None

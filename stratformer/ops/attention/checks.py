@@ -79,10 +79,12 @@ def check_position(position: RelativePosition, q: Tensor, v: Tensor) -> None:
     check_tensor("query_xyz", position.query_xyz, q.shape[0], 3, floating=False)
     check_tensor("key_xyz", position.key_xyz, v.shape[0], 3, floating=False)
     tables = {"query_table": position.query_table, "key_table": position.key_table, "value_table": position.value_table}
+    tables["bias_table"] = position.bias_table
     num_bins: int | str = "L"
     for name, table in tables.items():
         if table is not None:
-            check_tensor(name, table, num_bins, q.shape[1], (v if name == "value_table" else q).shape[2], 3)
+            channels = () if name == "bias_table" else (v if name == "value_table" else q).shape[2:]
+            check_tensor(name, table, num_bins, q.shape[1], *channels, 3)
             num_bins = table.shape[0]
             if num_bins == 0:
                 raise ValueError(f"{name} needs at least one bin, got shape {list(table.shape)}")

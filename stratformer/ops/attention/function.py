@@ -1,9 +1,11 @@
 """Sparse attention over groups of queries that share their keys."""
 
+from dataclasses import replace
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from stratformer.ops.attention import checks
 from stratformer.ops.attention.backends.problem import sum_dtype
@@ -64,7 +66,7 @@ def sparse_attention(  # type: ignore[misc]
         pattern: who attends to whom.
         position: relative position tables.
         scale: the factor on q . k and q . Tq; D ** -0.5 by default.
-        mask: [pairs] or [pairs, H] in the order of `pattern.pairs()`. Any dtype; nonzero means attend.
+        mask: [pairs] or [pairs, H] in the order of `pattern.pairs()`. Nonzero means attend.
         bias: [pairs] or [pairs, H], added to the logits; it gets a gradient.
         causal: hide later keys, with each group's last query aligned to its last key, or by the pattern's ranks.
         dropout: the probability of dropping a weight after the softmax. It applies whenever it is above 0.
@@ -74,6 +76,11 @@ def sparse_attention(  # type: ignore[misc]
     Returns:
         [Nq, H, Dv]. A query with no visible key gives zeros, and a log-sum-exp of -inf.
     """
+    if isinstance(position, RelativePosition) and position.bias_table is not None:
+        checks.check_queries_and_keys(q, k, pattern)
+        checks.check_position(position, q, v)
+        scale = checks.scale_or_default(scale, q)
+        q, k, position = pad(q, (0, 1)), pad(k, (0, 1), value=1.0), _bias_as_channel(position, position.bias_table, q)
     options = _options(q, k, v, pattern, position, scale, mask, bias, causal, dropout)
     dtype = checks.common_dtype(q=q, k=k, v=v)
     out, lse = attention(backend, q.to(dtype), k.to(dtype), v.to(dtype), *options)
@@ -94,9 +101,34 @@ def packed_attention(
 ) -> Tensor:
     """`sparse_attention` on the three slices of qkv [N, 3, H, D], whose gradient is then written in one piece."""
     checks.check_tensor("qkv", qkv, "N", 3, "H", "D")
+    if position is not None and position.bias_table is not None:
+        q, k, v = qkv.unbind(1)
+        return sparse_attention(
+            q,
+            k,
+            v,
+            pattern,
+            position,
+            scale=scale,
+            mask=mask,
+            bias=bias,
+            causal=causal,
+            dropout=dropout,
+            backend=backend,
+        )
     q, k, v = qkv.detach().unbind(1)
     options = _options(q, k, v, pattern, position, scale, mask, bias, causal, dropout)
     return attention(backend, qkv, None, None, *options)[0]
+
+
+def _bias_as_channel(position: RelativePosition, table: Tensor, q: Tensor) -> RelativePosition:
+    """The bias table as one more channel of the key table, for keys that hold 1 there and queries that hold 0."""
+    query_table, key_table = (
+        None if other is None else pad(other, (0, 0, 0, 1)) for other in (position.query_table, position.key_table)
+    )
+    channel = pad(table[:, :, None], (0, 0, q.shape[2], 0))
+    key_table = channel if key_table is None else key_table + channel
+    return replace(position, query_table=query_table, key_table=key_table, bias_table=None)
 
 
 def _options(

@@ -29,6 +29,19 @@ def host_points(xyz: Any, name: str = "xyz") -> np.ndarray:
     return np.ascontiguousarray(points, dtype=np.float64)
 
 
+def host_cells(cells: Any, side: int = 2**62) -> np.ndarray:
+    """Contiguous int64 [N, 3] voxel numbers, each at least 0 and below `side`."""
+    array = _host_array(cells)
+    if array.ndim != 2 or array.shape[1] != 3 or array.dtype.kind not in "iu":
+        raise InputError(f"cells must hold integers in shape [N, 3], got {array.dtype} {list(array.shape)}")
+    if array.min(initial=0) < 0 or array.max(initial=0) >= side:
+        raise InputError(
+            f"cells must lie in 0..{side - 1}, got {array.min()}..{array.max()}; "
+            "count them from the scene's lowest corner, and remove far outliers"
+        )
+    return np.ascontiguousarray(array, dtype=np.int64)
+
+
 def host_integers(values: Any, name: str) -> np.ndarray:
     """A contiguous int64 vector."""
     array = _host_array(values)

@@ -97,3 +97,15 @@ def test_autocast_accepts_mixed_inputs_and_leaves_the_bins_alone():
     expected = sparse_attention(q.bfloat16(), k.bfloat16(), v.bfloat16(), PATTERN, position(*tables))
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(sparse_attention(q, k.bfloat16(), v, PATTERN, position(*tables)), expected)
+
+
+@pytest.mark.parametrize("other_tables", [0, 3])
+def test_a_bias_table_adds_its_entries_to_the_logits(other_tables):
+    q, k, v, *tables, _ = leaves()
+    table, tables, (query, key) = torch.randn(4, 2, 3, requires_grad=True), tables[:other_tables], PATTERN.pairs()
+    bins = ((XYZ[query] - XYZ[key] + 1.0) * 2).clamp(0, 3).long()
+    found = sparse_attention(q, k, v, PATTERN, position(*tables, bias_table=table))
+    bias = sum(table[bins[:, axis], :, axis] for axis in range(3))
+    expected = sparse_attention(q, k, v, PATTERN, position(*tables), bias=bias)
+    results = ((out, *torch.autograd.grad(out.square().sum(), (q, k, table, *tables))) for out in (found, expected))
+    torch.testing.assert_close(*results)

@@ -1,0 +1,1 @@
+"""Submanifold sparse convolution, with its backends."""
