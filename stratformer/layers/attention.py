@@ -94,11 +94,6 @@ class Attention(nn.Module):
         logits = (x.shape[0], self.heads, x.shape[1], context.shape[1])
         key_mask = None
         if mask is not None:
-            if mask.ndim == 3 and mask.shape[0] == self.heads == x.shape[0] > 1:
-                raise InputError(
-                    f"mask is {list(mask.shape)}, and its first axis could be the batch or the heads. "
-                    "Pass mask[:, None] for one mask per example, or mask[None] for one per head."
-                )
             mask = _four_axes(mask[:, None, None] if mask.ndim == 2 else mask, logits, "mask")
             if mask.shape[1] == 1 and mask.shape[2] == 1:
                 key_mask = mask[:, 0, 0].expand(context.shape[:2])

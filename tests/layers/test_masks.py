@@ -35,8 +35,3 @@ def test_a_compiled_layer_refuses_it_too():
     layer = torch.compile(Attention(dim=8), fullgraph=True, backend="eager")
     with pytest.raises(ValueError, match="attn_bias"):
         layer(X[None], mask=ADDITIVE["-inf"][None])
-
-
-def test_a_mask_per_example_is_not_taken_for_one_per_head():
-    with pytest.raises(ValueError, match=r"mask\[:, None\]"):
-        Attention(dim=8, heads=2)(X.view(2, 2, 8), mask=torch.ones(2, 2, 2, dtype=torch.bool))
