@@ -20,6 +20,7 @@ from stratformer.evaluation.scores import Evaluation
 from stratformer.evaluation.tables import format_table, percent
 from stratformer.inference.tiles.blocks import SpooledScene
 from stratformer.inference.tiles.passes import Block
+from stratformer.inference.tiles.protocols import PROTOCOLS
 
 
 def tile_widths(checkpoint: Checkpoint, scene: Scene, tiling: Tiling) -> np.ndarray:
@@ -30,7 +31,7 @@ def tile_widths(checkpoint: Checkpoint, scene: Scene, tiling: Tiling) -> np.ndar
     widths = []
     for points, box in spooled.blocks():
         voxels = points.xyz[preprocessing.sample_voxels(points, np.zeros(3))[0], :2] / preprocessing.voxel_size
-        tiles = Block(points, box, preprocessing, tiling).tiles
+        tiles = Block(points, box, preprocessing, tiling, PROTOCOLS["single"]).tiles
         widths += [np.ptp(voxels[tile.voxels[tile.owned]], axis=0) for tile in tiles]
     return np.array(widths)
 

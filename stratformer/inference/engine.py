@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,10 +14,10 @@ import torch
 from stratformer.checkpoint.format import Checkpoint
 from stratformer.checkpoint.settings import InstanceSettings
 from stratformer.data.points import Points
-from stratformer.data.samples import collate
 from stratformer.errors import InputError
 from stratformer.inference.instances.extraction import SceneInstances, extract_instances
-from stratformer.inference.plausibility import warn_about_input
+from stratformer.inference.network import Network, choose_device  # noqa: F401
+from stratformer.inference.plausibility import warn_about_spacing
 from stratformer.inference.prefetch import prefetch
 from stratformer.inference.tiles.blocks import POINTS_PER_BLOCK, SpooledScene
 from stratformer.inference.tiles.passes import Block, Pass, PassInput, batched
@@ -31,22 +30,9 @@ from stratformer.structures.batch import PointBatch
 _BATCH_POINTS_CPU = 16_000
 _BATCH_POINTS_GPU = 200_000
 _MOST_WORKERS = 8
+_NARROWEST_SPLIT = 8  # voxels
 
-
-def choose_device(name: str | torch.device) -> torch.device:
-    """The named device, checked. "cuda" is this rank's GPU; so is "auto" if there is one, otherwise the CPU."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID"))
-    if gpus and local_rank is not None and str(name) in ("auto", "cuda", "gpu"):
-        return torch.device("cuda", int(local_rank) % gpus)
-    if name == "auto":
-        return torch.device("cuda", 0) if gpus else torch.device("cpu")
-    try:
-        device = torch.device("cuda" if name == "gpu" else name)
-        torch.empty(0, device=device)
-    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
-        raise InputError(f"The device '{name}' is not available; torch sees {gpus} GPUs. Use auto or cpu.") from error
-    return device
+Projection = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass
@@ -57,7 +43,7 @@ class _Job:
     block: Block
     inputs: list[PassInput]
     batch: PointBatch
-    probabilities: list[np.ndarray] = field(default_factory=list)
+    answers: list[np.ndarray] = field(default_factory=list)  # per pass [voxels, classes + features]
     instances: list[SceneInstances] = field(default_factory=list)
 
 
@@ -66,39 +52,55 @@ class Engine:
 
     Args:
         workers: threads that prepare tiles. By default none on a CPU, where the model uses all cores.
-        check_input: warn about a scene that is unlike the training data.
+        check_input: warn about a scene whose unit is unknown and seems not to be the training data's.
+        outputs: keeps the network's outputs, so that other `instances` settings can be tried without running it
+            again. Use one for each checkpoint.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, protocol: str = "single", workers: int | None = None, check_input: bool = False
+        self,
+        checkpoint: Checkpoint,
+        protocol: str = "single",
+        workers: int | None = None,
+        check_input: bool = False,
+        outputs: MutableMapping[str, bytes] | None = None,
     ) -> None:
         if workers is not None and (not isinstance(workers, int) or workers < 0):
             raise InputError(f"The number of workers must be 0 or more, not {workers!r}.")
         self._checkpoint = checkpoint
         self._protocol = protocol_named(protocol)
         self._check_input = check_input
-        self._device = next(checkpoint.model.parameters()).device
-        on_cpu = self._device.type == "cpu"
+        self._network = Network(checkpoint, outputs)
+        self._instances = InstanceSettings(**checkpoint.instances)
+        on_cpu = self._network.device.type == "cpu"
         self._batch_points = _BATCH_POINTS_CPU if on_cpu else _BATCH_POINTS_GPU
         self.workers = (0 if on_cpu else min(_MOST_WORKERS, os.cpu_count() or 1)) if workers is None else workers
 
     def run(
-        self, scenes: Iterable[SpooledScene], progress: Callable[[int], object] | None = None
+        self,
+        scenes: Iterable[SpooledScene],
+        progress: Callable[[int], object] | None = None,
+        features: Projection | None = None,
     ) -> Iterator[SceneVotes]:
-        """Yield each scene's votes, in order. `progress` is told how many more points are done."""
+        """Yield each scene's votes, in order.
+
+        Args:
+            progress: is told how many more points are done.
+            features: makes of the backbone's features [n, C] what is to be blended and kept for each point.
+        """
         started: deque[SceneVotes] = deque()
         blocks = prefetch(self._prepare_block, self._read_blocks(scenes, started), min(self.workers, 2))
         batches = (
-            (votes, block, passes)
-            for votes, block in blocks
-            for passes in batched(block.passes(self._protocol), self._batch_points)
+            (votes, block, passes) for votes, block in blocks for passes in batched(block.passes(), self._batch_points)
         )
-        for job in self._forward_all(prefetch(self._prepare_job, batches, self.workers)):
+        for job in self._forward_all(prefetch(self._prepare_job, batches, self.workers), features):
             while started[0] is not job.votes:
                 yield started.popleft()
-            num_points = self._count_votes(job)
-            if progress is not None:
-                progress(num_points)
+            for given, answer in zip(job.inputs, job.answers, strict=True):
+                job.votes.add_votes(job.block, given.voters, answer[given.sources] * given.weights[:, None])
+                if given.look.is_first and progress is not None:
+                    progress(job.block.count_owned(given.look.tile))
+            self._add_instances(job)
         yield from started
 
     def _read_blocks(
@@ -107,76 +109,58 @@ class Engine:
         for scene in scenes:
             votes = SceneVotes(scene, len(self._checkpoint.classes), self._checkpoint.is_panoptic)
             started.append(votes)
-            checked = not self._check_input
+            checked = scene.unit_known or not self._check_input
             for points, box in scene.blocks():
                 if not checked and 10 * len(points) >= min(scene.num_usable, POINTS_PER_BLOCK):  # not just strays
-                    warn_about_input(scene, points, self._checkpoint.statistics)
+                    warn_about_spacing(scene.name, points.xyz, self._checkpoint.statistics)
                     checked = True
                 yield votes, points, box
 
     def _prepare_block(self, work: tuple[SceneVotes, Points, Box]) -> tuple[SceneVotes, Block]:
         votes, points, box = work
-        return votes, Block(points, box, self._checkpoint.preprocessing, self._checkpoint.tiling)
+        return votes, Block(points, box, self._checkpoint.preprocessing, self._checkpoint.tiling, self._protocol)
 
     def _prepare_job(self, work: tuple[SceneVotes, Block, Sequence[Pass]]) -> _Job:
         votes, block, passes = work
         inputs = [block.prepare(look) for look in passes]
-        batch = collate([given.sample for given in inputs], self._checkpoint.model.geometry_builder)
-        return _Job(votes, block, inputs, batch.pin_memory() if self._device.type == "cuda" else batch)
+        return _Job(votes, block, inputs, self._network.batch([given.sample for given in inputs]))
 
-    def _forward_all(self, jobs: Iterator[_Job]) -> Iterator[_Job]:
+    def _forward_all(self, jobs: Iterable[_Job], project: Projection | None = None) -> Iterator[_Job]:
         """Hand each job on only after starting the next, so that a GPU works while votes are counted."""
         finished = None
         for job in jobs:
-            with self._inference():
-                output = self._checkpoint.model(job.batch.to(self._device, non_blocking=True))
+            output, features = self._network(job.batch, with_features=project is not None)
             if finished is not None:
                 yield finished
-            self._fetch(job, output)
+            self._fetch(job, output, None if project is None else project(features.float()))
             finished = job
         if finished is not None:
             yield finished
 
-    @contextmanager
-    def _inference(self) -> Iterator[None]:
-        model = self._checkpoint.model
-        training = [module for module in model.modules() if module.training]
-        model.eval()
-        try:
-            with torch.no_grad():
-                yield
-        except torch.OutOfMemoryError as error:
-            raise InputError(
-                f"Out of memory with tiles of {self._checkpoint.tiling.max_points} voxels. "
-                "Lower tiling.max_points (for predict: --tile-points)."
-            ) from error
-        finally:
-            for module in training:
-                module.training = True
-
-    def _fetch(self, job: _Job, output: Any) -> None:
+    def _fetch(self, job: _Job, output: Any, features: torch.Tensor | None) -> None:
         logits = output.semantic_logits if self._checkpoint.is_panoptic else output
-        probabilities = logits.float().softmax(dim=1).cpu().numpy()
-        if not np.isfinite(probabilities).all():
+        probabilities = logits.float().softmax(dim=1)
+        answers = (probabilities if features is None else torch.cat([probabilities, features], dim=1)).cpu().numpy()
+        if not np.isfinite(answers).all():
             raise InputError(
                 f"{job.votes.scene.name}: the model's output is not finite. "
                 "Either its training diverged, or an input field holds huge values."
             )
-        job.probabilities = np.split(probabilities, job.batch.offsets[1:-1].tolist())
-        if self._checkpoint.is_panoptic and any(given.is_first for given in job.inputs):
-            job.instances = extract_instances(output, InstanceSettings(**self._checkpoint.instances))
+        job.answers = np.split(answers, job.batch.offsets[1:-1].tolist())
+        if self._checkpoint.is_panoptic and any(given.look.is_first for given in job.inputs):
+            job.instances = extract_instances(output, self._instances)
 
-    @staticmethod
-    def _count_votes(job: _Job) -> int:
-        """Returns the number of points that were seen for the first time."""
-        num_points = 0
-        for index, given in enumerate(job.inputs):
-            votes = job.probabilities[index][given.voxels[given.voters]] * given.weights[given.voters, None]
-            job.votes.add_votes(job.block.rows, given.points[given.voters], votes)
-            if given.is_first:
-                rows = job.block.rows[given.points]
-                num_points += int(np.count_nonzero(given.owned & (rows >= 0)))
-                if job.instances:
-                    likeliest = job.probabilities[index].argmax(axis=1)
-                    job.votes.add_instances(rows, given.owned, given.voxels, job.instances[index], likeliest)
-        return num_points
+    def _add_instances(self, job: _Job) -> None:
+        """A tile with more objects than the queries can find has its instances found again, in halves."""
+        for given, answer, found in zip(job.inputs, job.answers, job.instances, strict=False):
+            tile = given.look.tile
+            if not given.look.is_first:
+                continue
+            if found.crowded and tile.box.size.max() > _NARROWEST_SPLIT:
+                halves = batched(iter(job.block.halve(tile)), self._batch_points)
+                for part in self._forward_all(self._prepare_job((job.votes, job.block, looks)) for looks in halves):
+                    self._add_instances(part)
+                continue
+            points, places = job.block.members(tile)
+            likeliest = answer[:, : len(self._checkpoint.classes)].argmax(axis=1)
+            job.votes.add_instances(job.block.rows[points], tile.owned[places], places, found, likeliest)

@@ -1,4 +1,4 @@
-"""Notices input that is unlike the training data: other units, another density, or a feature left blank."""
+"""Guesses from the spacing of its points that a cloud is in another unit than the training data."""
 
 from __future__ import annotations
 
@@ -7,48 +7,43 @@ import warnings
 from typing import Any
 
 import numpy as np
+from scipy.spatial import cKDTree
 
-from stratformer.data.points import Points
-from stratformer.data.store.statistics import point_spacing
-from stratformer.inference.tiles.blocks import SpooledScene
+from stratformer.ops.spatial.voxels import voxel_sample
 
 _LARGEST_USUAL_RATIO = 2.4  # of point spacings: about six times the density. Feet give 3.28.
 _FEWEST_POINTS = 100
+_PROBES, _POOL = 64, 20_000
 _METRES_PER_UNIT = {"feet": 0.3048, "inches": 0.0254, "centimetres": 0.01, "millimetres": 0.001}
 
 
-def warn_about_input(scene: SpooledScene, points: Points, statistics: dict[str, Any] | None) -> None:
-    """`points` is a part of the scene at its full density."""
-    if len(points) < _FEWEST_POINTS:
+def warn_about_spacing(name: str, xyz: np.ndarray, statistics: dict[str, Any] | None) -> None:
+    """`xyz` is a part of the scene at its full density. `statistics` has `spacing`, and may have `spacing_range`."""
+    if len(xyz) < _FEWEST_POINTS or not statistics or not (trained := statistics.get("spacing")):
         return
-    for name in ("colour", "intensity"):  # LAS has these fields whether or not anything filled them in.
-        if name in points.attributes and not points.attributes[name].any():
-            warnings.warn(
-                f"{scene.name}: the model uses {name}, but here it is zero at every point. "
-                f"Export the file with it, or use a model trained without {name}.",
-                stacklevel=1,
-            )
-    if _looks_like_degrees(scene.low, scene.high):
+    least, most = statistics.get("spacing_range", (trained, trained))
+    pool = xyz[np.random.default_rng(0).integers(len(xyz), size=min(len(xyz), _POOL))]
+    tree = cKDTree(xyz, balanced_tree=False, compact_nodes=False)
+    # The spacing at most points is the training data's measure. That over most of the space resists a dense blob.
+    for probes in (lambda: pool[: 4 * _PROBES], lambda: _spread_evenly(pool)):
+        distances = tree.query(probes(), k=8)[0]
+        spacing = float(np.median(np.where(distances > 0, distances, np.inf).min(axis=1)))
+        if least / _LARGEST_USUAL_RATIO <= spacing <= most * _LARGEST_USUAL_RATIO:
+            return
+    if math.isfinite(spacing):
         warnings.warn(
-            f"{scene.name}: x and y look like degrees of longitude and latitude, so the labels will be wrong. "
-            "Reproject the file to a system in the training data's unit, such as UTM in metres.",
-            stacklevel=1,
-        )
-        return
-    trained = (statistics or {}).get("spacing")
-    spacing = point_spacing(points.xyz) if trained else 0.0
-    if trained and spacing > 0 and abs(math.log(spacing / trained)) > math.log(_LARGEST_USUAL_RATIO):
-        warnings.warn(
-            f"{scene.name}: its points are {spacing:.3g} apart, but those of the training data were {trained:.3g} "
-            f"apart. {_remedy(spacing / trained)} If the units are right, the density differs, which costs accuracy.",
+            f"{name}: its points are {spacing:.3g} apart, but those of the training data were {trained:.3g} apart. "
+            f"{_remedy(spacing / trained)} If the units are right, the density differs, which costs accuracy.",
             stacklevel=1,
         )
 
 
-def _looks_like_degrees(low: np.ndarray, high: np.ndarray) -> bool:
-    """A degree is some 100 km, so beside heights in metres the scene becomes a needle."""
-    extent = high - low
-    return bool(np.abs([low[:2], high[:2]]).max() <= 360 and 0 < extent[:2].max() < extent[2] / 100)
+def _spread_evenly(xyz: np.ndarray) -> np.ndarray:
+    """A point from each occupied cell of the coarsest grid that has enough of them."""
+    for cell in (np.ptp(xyz, axis=0).max() or 1.0) / 2.0 ** np.arange(3, 40):
+        if len(rows := voxel_sample(xyz, cell)[0]) >= _PROBES:
+            break
+    return xyz[rows]
 
 
 def _remedy(ratio: float) -> str:

@@ -124,17 +124,12 @@ def test_a_missing_feature_is_explained(predictor, rooms_model):
 
 @pytest.mark.parametrize(
     ("factor", "message"),
-    [(1 / 0.3048, "feet.*--scale 0.3048"), (1000, "millimetres.*--scale 0.001"), ((1e-5, 1e-5, 1), "degrees")],
+    [(1 / 0.3048, "feet.*--scale 0.3048"), (1000, "millimetres.*--scale 0.001")],
 )
 def test_other_units_warn(predictor, factor, message):
     las = survey(200, side=6)
     with pytest.warns(UserWarning, match=message):
         predict_las(predictor, las, las.xyz * factor)
-
-
-def test_blank_colour_warns(rooms_model, room):
-    with pytest.warns(UserWarning, match="uses colour, but here it is zero"):
-        Predictor(rooms_model).predict(room.xyz, colour=np.zeros_like(room.xyz))
 
 
 def test_scaling_undoes_other_units(survey_model, expected):

@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from scipy.special import expit
 
-from stratformer._settings import require
 from stratformer.checkpoint.settings import InstanceSettings
-from stratformer.inference.instances.parts import connected_parts, source_rows_without_specks
+from stratformer.inference.instances.parts import connected_parts, count_patches, source_rows_without_specks
 from stratformer.models.heads.decoder.output import PanopticOutput
+from stratformer.settings import require
 
 # A voxel joins an object if its mask and the semantic head together favour that, but never below this mask value.
 _LEAST_MASK_PROBABILITY = 0.1
+_SURELY_A_THING = 0.9
+_USUAL = InstanceSettings()
 
 
 @dataclass
@@ -29,6 +31,7 @@ class SceneInstances:
         instance: [n], each voxel's object in 0..M-1, or -1.
         instance_classes: [M].
         instance_scores: [M], falling.
+        crowded: whether the scene seems to hold more objects than the queries could find.
     """
 
     masks: np.ndarray
@@ -38,6 +41,7 @@ class SceneInstances:
     instance: np.ndarray
     instance_classes: np.ndarray
     instance_scores: np.ndarray
+    crowded: bool = False
 
 
 class _Candidates(NamedTuple):
@@ -72,7 +76,9 @@ def extract_instances(output: PanopticOutput, settings: InstanceSettings | None 
         found = _candidates(probabilities, classes[b, used[b]], expected_iou, xyz[start:end], settings.split_distance)
         scored = _scored_masks(found, settings)
         labelling = _panoptic(found, semantic[start:end], xyz[start:end], things, settings)
-        results.append(SceneInstances(scored[0], things[scored[1]], scored[2], *labelling))
+        sure = semantic[start:end, things].sum(1) > _SURELY_A_THING
+        crowded = _is_crowded(found, sure, xyz[start:end], used.shape[1], settings)
+        results.append(SceneInstances(scored[0], things[scored[1]], scored[2], *labelling, crowded))
     return results
 
 
@@ -125,21 +131,33 @@ def _distinct(masks: np.ndarray, duplicate_iou: float) -> np.ndarray:
     return np.flatnonzero(kept)
 
 
-def _objects(found: _Candidates, settings: InstanceSettings) -> _Candidates:
+def _objects(found: _Candidates, min_score: float, max_overlap: float) -> _Candidates:
     """The good candidates that add mostly new voxels to the better ones."""
     covered, kept = np.zeros(found.probabilities.shape[1], dtype=bool), np.zeros(len(found.scores), dtype=bool)
     for c, mask in enumerate(found.masks):
-        if found.scores[c].max() >= settings.min_score and covered[mask].mean() <= settings.max_overlap:
+        if found.scores[c].max() >= min_score and covered[mask].mean() <= max_overlap:
             kept[c] = True
             covered |= mask
     return found.take(kept)
+
+
+def _is_crowded(
+    found: _Candidates, is_thing: np.ndarray, xyz: np.ndarray, num_queries: int, settings: InstanceSettings
+) -> bool:
+    """Whether things are left without an object while half the queries are taken, or are too many for the rest."""
+    objects = _objects(found, min(settings.min_score, _USUAL.min_score), settings.max_overlap)
+    missed = is_thing & ~objects.masks.any(axis=0)
+    spare, smallest = num_queries - len(objects.scores), settings.min_object_voxels
+    if 2 * spare <= num_queries:
+        return bool(missed.sum() >= smallest)
+    return bool(missed.sum() > spare * smallest and count_patches(xyz, missed, smallest) > spare)
 
 
 def _panoptic(
     found: _Candidates, semantic: np.ndarray, xyz: np.ndarray, things: np.ndarray, settings: InstanceSettings
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The last four fields of `SceneInstances`, given class probabilities `semantic` [n, classes]."""
-    objects = _objects(found, settings)
+    objects = _objects(found, settings.min_score, settings.max_overlap)
     classes, scores = things[objects.scores.argmax(1)], objects.scores.max(1)
     label, instance = semantic.argmax(1), np.full(len(xyz), -1)
     if len(scores):

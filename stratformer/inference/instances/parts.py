@@ -39,13 +39,22 @@ def source_rows_without_specks(xyz: np.ndarray, labels: np.ndarray, min_size: in
     source = np.arange(len(xyz))
     if min_size <= 1 or len(xyz) < min_size:
         return source
-    neighbours = _nearest(xyz, xyz, min(_PATCH_NEIGHBOURS, len(xyz)))
-    rows, columns = np.nonzero(labels[neighbours] == labels[:, None])
-    patch = _components(np.stack([rows, neighbours[rows, columns]], axis=1), len(xyz))
+    patch = _patches(xyz, labels)
     speck = np.bincount(patch)[patch] < min_size
     if speck.any() and not speck.all():
         source[speck] = source[~speck][_nearest(xyz[speck], xyz[~speck], 1)[:, 0]]
     return source
+
+
+def count_patches(xyz: np.ndarray, chosen: np.ndarray, min_size: int) -> int:
+    """The number of patches of at least `min_size` points among those where `chosen` [n] holds."""
+    return int(np.count_nonzero(np.bincount(_patches(xyz, chosen)[chosen]) >= min_size))
+
+
+def _patches(xyz: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    neighbours = _nearest(xyz, xyz, min(_PATCH_NEIGHBOURS, len(xyz)))
+    rows, columns = np.nonzero(labels[neighbours] == labels[:, None])
+    return _components(np.stack([rows, neighbours[rows, columns]], axis=1), len(xyz))
 
 
 def _nearest(queries: np.ndarray, keys: np.ndarray, k: int) -> np.ndarray:

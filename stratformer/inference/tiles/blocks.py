@@ -26,11 +26,13 @@ class SpooledScene:
     Attributes:
         num_rows: rows of the source, usable or not.
         low, high: float64 [3], the corners of the usable points.
+        unit_known: whether a CRS, the user or an earlier check has settled the unit, so that it needs no guess.
     """
 
     def __init__(self, name: str, preprocessing: Preprocessing, tiling: Tiling, scratch: Path | None = None) -> None:
         self.name, self.scratch = name, scratch
         self.num_rows = self.num_usable = 0
+        self.unit_known = False
         self.low, self.high = np.full(3, np.inf), np.full(3, -np.inf)
         self._voxel_size, self._tiling = preprocessing.voxel_size, tiling
         # In voxels: the tiles' margin, the features' halo around that, and one for points off their voxel's centre.

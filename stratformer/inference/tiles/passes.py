@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from stratformer.data.points import Points
 from stratformer.data.preprocessing import Preprocessing
 from stratformer.data.samples import Sample
 from stratformer.inference.tiles.protocols import Protocol, View
-from stratformer.inference.tiles.tiling import Box, Tile, plan_tiles, voxel_centres
+from stratformer.inference.tiles.tiling import Box, Tile, halve_tile, plan_tiles, voxel_centres
 
 _SCENE_MINIMUM = np.zeros(3)  # A block's coordinates start there.
 
@@ -32,68 +33,92 @@ class Pass:
 
 @dataclass(frozen=True)
 class PassInput:
-    """A pass's sample, and the way back from its voxels to the block's points.
+    """A pass's sample, and the way from its rows to the block's voters.
 
     Attributes:
-        points: int64 [n], the tile's points within the block, ascending.
-        voxels: int64 [n], each point's row in the sample.
-        weights, owned: [n], as in `Tile`.
-        voters: selects those of the n points that get this pass's votes.
+        voters: int64 [n], distinct.
+        sources: selects each of these voters' row in the sample.
+        weights: float32 [n], as in `Tile`.
     """
 
+    look: Pass
     sample: Sample
-    points: np.ndarray
-    voxels: np.ndarray
+    voters: np.ndarray
+    sources: np.ndarray | slice
     weights: np.ndarray
-    owned: np.ndarray
-    voters: np.ndarray | slice
-    is_first: bool
 
 
 class Block:
     """A block's points with all their features, and its tiles.
 
+    Votes are summed per *voter*. That is a voxel if all passes share one grid, which is cheaper, and otherwise a point.
+
     Attributes:
         rows: int64 [n], each point's row in the scene, or -1 if it is borrowed.
+        voter_of_point: int64 [n].
     """
 
-    def __init__(self, points: Points, box: Box, preprocessing: Preprocessing, tiling: Tiling) -> None:
+    def __init__(
+        self, points: Points, box: Box, preprocessing: Preprocessing, tiling: Tiling, protocol: Protocol
+    ) -> None:
         assert points.rows is not None
         self.rows = points.rows
-        self._preprocessing = preprocessing
+        self._preprocessing, self._tiling, self._protocol = preprocessing, tiling, protocol
         self._points = preprocessing.add_heights(points, _SCENE_MINIMUM)
-        shown, voxel_of_point = preprocessing.sample_voxels(points, _SCENE_MINIMUM)
-        self.tiles = list(plan_tiles(voxel_centres(points.xyz[shown], preprocessing.voxel_size), box, tiling))
-        self._by_voxel = np.argsort(voxel_of_point, kind="stable")
-        self._counts = np.bincount(voxel_of_point)
-        self._starts = np.cumsum(self._counts) - self._counts
+        self._shown, self._voxel_of_point = preprocessing.sample_voxels(self._points, _SCENE_MINIMUM)
+        self._centres = voxel_centres(points.xyz[self._shown], preprocessing.voxel_size)
+        self._own_points = np.bincount(self._voxel_of_point[self.rows >= 0], minlength=len(self._shown))
+        self._voxels_vote = protocol == Protocol((View(),))
+        self.voter_of_point = self._voxel_of_point if self._voxels_vote else np.arange(len(points))
+        # A tile that sees none of the scene's own points lies wholly in a borrowed margin.
+        self.tiles = [tile for tile in plan_tiles(self._centres, box, tiling) if self._own_points[tile.voxels].any()]
 
-    def passes(self, protocol: Protocol) -> Iterator[Pass]:
+    def passes(self) -> Iterator[Pass]:
         for tile in self.tiles:
-            for view in protocol.views:
-                if not protocol.every_point:
+            for view in self._protocol.views:
+                if not self._protocol.every_point:
                     yield Pass(tile, view)
                     continue
-                _, voxels = self._preprocessing.sample_voxels(*self._seen_from(view, self._members(tile)[0]))
+                _, voxels = self._preprocessing.sample_voxels(*self._seen_from(view, self.members(tile)[0]))
                 yield from (Pass(tile, view, turn) for turn in range(np.bincount(voxels).max()))
 
+    def halve(self, tile: Tile) -> list[Pass]:
+        """A first pass over each of the smaller tiles that can take the place of `tile`."""
+        return [Pass(part, View()) for part in halve_tile(tile, self._centres[tile.voxels], self._tiling)]
+
     def prepare(self, look: Pass) -> PassInput:
-        members, places = self._members(look.tile)
+        """In a first pass, the sample's rows are the tile's voxels, in their order."""
+        tile = look.tile
+        if self._voxels_vote:
+            sample = self._preprocessing.to_sample(self._points.take(self._shown[tile.voxels]))
+            return PassInput(look, sample, tile.voxels, slice(None), tile.weights)
+        members, places = self.members(tile)
         points, anchor = self._seen_from(look.view, members)
         shown, voxels = self._preprocessing.sample_voxels(points, anchor, look.turn or 0)
+        voting = slice(None) if look.turn is None else shown
         sample = self._preprocessing.to_sample(points.take(shown))
-        voters = slice(None) if look.turn is None else shown
-        weights, owned = look.tile.weights[places], look.tile.owned[places]
-        return PassInput(sample, members, voxels, weights, owned, voters, look.is_first)
+        return PassInput(look, sample, members[voting], voxels[voting], tile.weights[places[voting]])
 
-    def _members(self, tile: Tile) -> tuple[np.ndarray, np.ndarray]:
+    def count_owned(self, tile: Tile) -> int:
+        """The number of the scene's own points that the tile owns."""
+        return int(self._own_points[tile.voxels[tile.owned]].sum())
+
+    def members(self, tile: Tile) -> tuple[np.ndarray, np.ndarray]:
         """The tile's points, ascending, and the place of each one's voxel in the tile."""
-        counts = self._counts[tile.voxels]
+        if len(tile.voxels) == len(self._shown):
+            return np.arange(len(self.rows)), self._voxel_of_point
+        by_voxel, starts, counts = self._points_by_voxel
+        counts = counts[tile.voxels]
         places = np.repeat(np.arange(len(counts)), counts)
-        skipped = self._starts[tile.voxels] - (np.cumsum(counts) - counts)
-        members = self._by_voxel[np.arange(len(places)) + skipped[places]]
+        skipped = starts[tile.voxels] - (np.cumsum(counts) - counts)
+        members = by_voxel[np.arange(len(places)) + skipped[places]]
         order = np.argsort(members)
         return members[order], places[order]
+
+    @cached_property
+    def _points_by_voxel(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        counts = np.bincount(self._voxel_of_point)
+        return np.argsort(self._voxel_of_point, kind="stable"), np.cumsum(counts) - counts, counts
 
     def _seen_from(self, view: View, members: np.ndarray) -> tuple[Points, np.ndarray]:
         """The points turned as the view says, and the anchor of its voxel grid."""

@@ -8,7 +8,7 @@ follows the number of points, not the extent, where it is not.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -68,11 +68,13 @@ class Tile:
         voxels: int64 [n], ascending.
         weights: float32 [n], above 0. They fall linearly across the margin, so neighbours blend without a seam.
         owned: bool [n], true outside the margin. Exactly one tile owns each voxel.
+        box: holds the owned voxels.
     """
 
     voxels: np.ndarray
     weights: np.ndarray
     owned: np.ndarray
+    box: Box
 
 
 def voxel_centres(coordinates: np.ndarray, voxel_size: float) -> np.ndarray:
@@ -97,9 +99,16 @@ def plan_tiles(centres: np.ndarray, box: Box, tiling: Tiling) -> Iterator[Tile]:
         seen = box.contains(near, margin)
         fits = np.count_nonzero(seen) <= tiling.max_points and box.size.max() <= _WIDEST_TILE
         if fits or box.size.max() <= 1:
-            yield Tile(voxels[seen], _blending_weights(near.compress(seen, axis=1), box, margin), owned[seen])
+            yield Tile(voxels[seen], _blending_weights(near.compress(seen, axis=1), box, margin), owned[seen], box)
         else:
             pending.extend((half, voxels, near) for half in reversed(box.halves(_axis_to_cut(core, box))))
+
+
+def halve_tile(tile: Tile, centres: np.ndarray, tiling: Tiling) -> Iterator[Tile]:
+    """Smaller tiles that together own what `tile` owns. `centres` [n, 3] are those of its voxels."""
+    for half in tile.box.halves(_axis_to_cut(centres[tile.owned].T, tile.box)):
+        for part in plan_tiles(centres, half, tiling):
+            yield replace(part, voxels=tile.voxels[part.voxels])
 
 
 def _axis_to_cut(core: np.ndarray, box: Box) -> int:

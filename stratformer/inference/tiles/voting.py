@@ -11,12 +11,13 @@ from scipy import sparse
 from stratformer.inference.instances.extraction import SceneInstances
 from stratformer.inference.instances.merging import InstanceMerger, MergedInstances
 from stratformer.inference.tiles.blocks import SpooledScene
+from stratformer.inference.tiles.passes import Block
 from stratformer.inference.tiles.spool import ROWS_PER_PAGE, Spool, records
 
 
 @dataclass(frozen=True)
 class Segmentation:
-    """The result for the rows of a scene. Everything from `instances` on is None for a semantic model.
+    """The result for the rows of a scene. What concerns instances and masks is None for a semantic model.
 
     Attributes:
         labels: int64 [N] class indices; -1 for a row that the model did not see.
@@ -24,6 +25,8 @@ class Segmentation:
         instances: int64 [N], disjoint and numbered by falling score; -1 for none.
         masks: bool CSR [P, N], the candidates that AP ranks. They may overlap.
         mask_classes, mask_scores: int64 and float32 [P].
+        instance_scores: float32, one for each instance of the whole scene.
+        probabilities, features: float32 [N, classes] and [N, C] if they were asked for; 0 in an unseen row.
     """
 
     labels: np.ndarray
@@ -32,29 +35,36 @@ class Segmentation:
     masks: sparse.csr_array | None = None
     mask_classes: np.ndarray | None = None
     mask_scores: np.ndarray | None = None
+    instance_scores: np.ndarray | None = None
+    probabilities: np.ndarray | None = None
+    features: np.ndarray | None = None
 
 
 class SceneVotes:
-    """Sums votes in memory for the current block, and spools the sums of finished blocks by row."""
+    """Sums votes in memory for the current block, and spools the sums of finished blocks by row.
+
+    A vote holds the class probabilities and, after them, any features, all times a weight.
+    """
 
     def __init__(self, scene: SpooledScene, num_classes: int, panoptic: bool) -> None:
         self.scene = scene
         self._num_classes = num_classes
         self._spool = Spool(scene.scratch)
-        self._block_rows = np.zeros(0, np.int64)
+        self._block: Block | None = None
         self._block_votes = np.zeros((0, num_classes), np.float32)
+        self._last_page: tuple[int, dict[str, np.ndarray]] | None = None
         self._merger = InstanceMerger(scene.scratch) if panoptic else None
         self._corrections = Spool(scene.scratch)
         self._num_tiles = 0
         self._first_tile: tuple[np.ndarray, np.ndarray, SceneInstances] | None = None
 
-    def add_votes(self, block_rows: np.ndarray, points: np.ndarray, votes: np.ndarray) -> None:
-        """Add `votes` [n, classes] for the distinct `points` [n] of the block whose points have these rows."""
-        if block_rows is not self._block_rows:
+    def add_votes(self, block: Block, voters: np.ndarray, votes: np.ndarray) -> None:
+        """Add `votes` [n, width] for the distinct `voters` [n] of a block."""
+        if block is not self._block:
             self._finish_block()
-            self._block_rows = block_rows
-            self._block_votes = np.zeros((len(block_rows), self._num_classes), np.float32)
-        self._block_votes[points] += votes
+            self._block = block
+            self._block_votes = np.zeros((block.voter_of_point.max() + 1, votes.shape[1]), np.float32)
+        self._block_votes[voters] += votes
 
     def add_instances(
         self, rows: np.ndarray, owned: np.ndarray, voxels: np.ndarray, found: SceneInstances, likeliest: np.ndarray
@@ -73,13 +83,15 @@ class SceneVotes:
         self._num_tiles += 1
         self._first_tile = (rows, voxels, found) if self._num_tiles == 1 else None
 
-    def rows(self, start: int, stop: int) -> Segmentation:
+    def rows(self, start: int, stop: int, probabilities: bool = False) -> Segmentation:
         """The result for some rows, without masks. Memory follows their number."""
         self._finish_block()
         first, last = start // ROWS_PER_PAGE, max(start, stop - 1) // ROWS_PER_PAGE
         pages = [self._page(page) for page in range(first, last + 1)]
         wanted = slice(start - first * ROWS_PER_PAGE, stop - first * ROWS_PER_PAGE)
-        return Segmentation(*(np.concatenate(column)[wanted] for column in zip(*pages, strict=True)))
+        names = [name for name in pages[0] if probabilities or name != "probabilities"]
+        columns = {name: np.concatenate([page[name] for page in pages])[wanted] for name in names}
+        return Segmentation(**columns, instance_scores=None if self._merger is None else self._merged.scores)
 
     def whole(self) -> Segmentation:
         """The result for all rows. An uncut scene keeps the decoder's own masks; otherwise they are the instances."""
@@ -95,31 +107,45 @@ class SceneVotes:
         return replace(result, masks=masks, mask_classes=found.classes, mask_scores=found.scores)
 
     def _finish_block(self) -> None:
-        voted = (self._block_rows >= 0) & self._block_votes.any(axis=1)
-        self._spool.append_by_page(records(row=self._block_rows[voted], votes=self._block_votes[voted]))
-        self._block_rows, self._block_votes = np.zeros(0, np.int64), np.zeros((0, self._num_classes), np.float32)
+        if (block := self._block) is None:
+            return
+        points = np.flatnonzero((block.rows >= 0) & self._block_votes.any(axis=1)[block.voter_of_point])
+        votes = self._block_votes.take(block.voter_of_point[points], axis=0)
+        self._spool.append_by_page(records(row=block.rows[points], votes=votes))
+        self._block, self._block_votes = None, self._block_votes[:0].copy()
 
     @cached_property
     def _merged(self) -> MergedInstances:
         assert self._merger is not None
         return self._merger.merge()
 
-    def _page(self, page: int) -> list[np.ndarray]:
-        """Labels, scores and, if there are any, instances."""
-        num_rows = min(ROWS_PER_PAGE, self.scene.num_rows - page * ROWS_PER_PAGE)
-        votes = np.zeros((num_rows, self._num_classes), np.float32)
+    def _page(self, page: int) -> dict[str, np.ndarray]:
+        if self._last_page is None or self._last_page[0] != page:  # A reader's chunks may be far smaller than a page.
+            self._last_page = page, self._decide(page)
+        return self._last_page[1]
+
+    def _decide(self, page: int) -> dict[str, np.ndarray]:
+        """The per-row entries of a page's `Segmentation`."""
+        first_row = page * ROWS_PER_PAGE
+        num_rows = min(ROWS_PER_PAGE, self.scene.num_rows - first_row)
+        votes = np.zeros((num_rows, self._block_votes.shape[1]), np.float32)
         for piece in self._spool.pieces(page):
-            votes[piece["row"] % ROWS_PER_PAGE] += piece["votes"]
-        totals = votes.sum(axis=1)
-        labels, extra = np.where(totals > 0, votes.argmax(axis=1), -1), []
+            rows = piece["row"] - first_row
+            votes[rows] = votes.take(rows, axis=0) + piece["votes"]
+        totals = sum(votes.T[: self._num_classes], np.zeros(num_rows, np.float32))
+        votes /= np.where(totals > 0, totals, 1)[:, None]
+        probabilities, features = np.split(votes, [self._num_classes], axis=1)
+        labels = np.where(totals > 0, probabilities.argmax(axis=1), -1)
+        columns = {"labels": labels, "probabilities": probabilities}
         for piece in self._corrections.pieces(page):
-            labels[piece["row"] % ROWS_PER_PAGE] = piece["label"]
+            labels[piece["row"] - first_row] = piece["label"]
         if self._merger is not None:
             instances = np.append(self._merged.of_claim, -1)[self._merger.owners_claims(page, num_rows)]
             labels[instances >= 0] = self._merged.classes[instances[instances >= 0]]
-            extra = [instances]
-        scores = votes[np.arange(num_rows), labels] / np.where(totals > 0, totals, 1)
-        return [labels, scores, *extra]
+            columns["instances"] = instances
+        if features.shape[1]:
+            columns["features"] = features
+        return {**columns, "scores": probabilities[np.arange(num_rows), labels]}
 
 
 def instance_masks(instances: np.ndarray, num_instances: int) -> sparse.csr_array:

@@ -1,0 +1,88 @@
+"""Calls a checkpoint's model on its device, and can remember what it answered."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+from collections.abc import Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from stratformer.checkpoint.format import Checkpoint
+from stratformer.data.samples import Sample, collate
+from stratformer.errors import InputError
+from stratformer.models.heads.decoder.output import PanopticOutput, QueryPrediction
+from stratformer.structures.batch import PointBatch
+
+
+def choose_device(name: str | torch.device) -> torch.device:
+    """The named device, checked. "cuda" is this rank's GPU; so is "auto" if there is one, otherwise the CPU."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID"))
+    if gpus and local_rank is not None and str(name) in ("auto", "cuda", "gpu"):
+        return torch.device("cuda", int(local_rank) % gpus)
+    if name == "auto":
+        return torch.device("cuda", 0) if gpus else torch.device("cpu")
+    try:
+        device = torch.device("cuda" if name == "gpu" else name)
+        torch.empty(0, device=device)
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        raise InputError(f"The device '{name}' is not available; torch sees {gpus} GPUs. Use auto or cpu.") from error
+    return device
+
+
+class Network:
+    """The model in evaluation mode, whatever mode a training run has it in. `outputs` is as in `Engine`."""
+
+    def __init__(self, checkpoint: Checkpoint, outputs: MutableMapping[str, bytes] | None = None) -> None:
+        self._checkpoint, self._outputs = checkpoint, outputs
+        self._modules = list(checkpoint.model.modules())
+        self.device = next(checkpoint.model.parameters()).device
+
+    def batch(self, samples: Sequence[Sample]) -> PointBatch:
+        """Any thread may call this. Where answers are kept, the geometry is left to the model: it may not be needed."""
+        batch = collate(samples, self._checkpoint.model.geometry_builder if self._outputs is None else None)
+        return batch.pin_memory() if self.device.type == "cuda" else batch
+
+    def __call__(self, batch: PointBatch, with_features: bool = False) -> tuple[Any, Any]:
+        """The model's output and, on request, its features [N, C]."""
+        if self._outputs is None or with_features:
+            return self._run(batch, with_features)
+        key = self._key(batch)
+        if key not in self._outputs:
+            torch.save(self._run(batch, False)[0], stored := io.BytesIO())
+            self._outputs[key] = stored.getvalue()
+        with torch.serialization.safe_globals([PanopticOutput, QueryPrediction]):
+            return torch.load(io.BytesIO(self._outputs[key]), map_location="cpu", weights_only=True), None
+
+    def _run(self, batch: PointBatch, with_features: bool) -> tuple[Any, Any]:
+        model = self._checkpoint.model
+        with self._inference():
+            batch = batch.to(self.device, non_blocking=True)
+            return model.with_features(batch) if with_features else (model(batch), None)
+
+    def _key(self, batch: PointBatch) -> str:
+        digest = hashlib.sha256(str(getattr(self._checkpoint.model, "num_queries", "")).encode())
+        for tensor in (batch.offsets, batch.xyz, batch.features, batch.superpoints):
+            digest.update(b"" if tensor is None else tensor.numpy().tobytes())
+        return digest.hexdigest()
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        training = [module for module in self._modules if module.training]
+        if training:
+            self._checkpoint.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        except torch.OutOfMemoryError as error:
+            raise InputError(
+                f"Out of memory with tiles of {self._checkpoint.tiling.max_points} voxels. "
+                "Lower tiling.max_points (for predict: --tile-points)."
+            ) from error
+        finally:
+            for module in training:
+                module.training = True
