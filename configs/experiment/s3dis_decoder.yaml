@@ -4,7 +4,7 @@ defaults:
   - _decoder
   - override /data: s3dis
   - override /model: mask3d
-  - override /model/backbone@model.backbone: s3dis
+  - override /model/backbone: s3dis
 
 data:
   scenes_per_step: 4

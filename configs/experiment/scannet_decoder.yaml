@@ -5,7 +5,7 @@ defaults:
   - _decoder
   - override /data: scannet
   - override /model: mask3d
-  - override /model/backbone@model.backbone: scannet
+  - override /model/backbone: scannet
 
 data:
   crop_points: 250000  # most scans whole, so that objects are not cut

@@ -3,6 +3,7 @@
 defaults:
   - override /data: folder
   - override /model: panoptic
+  - override /model/backbone: tabletop
 
 data:
   classes: [{name: table, codes: 0}, {name: object, codes: 1, thing: true}]
@@ -34,14 +35,6 @@ data:
     tilt: {degrees: 12}
     scale: {factor: [0.9, 1.1]}
     colour_jitter: {}
-
-model:
-  backbone:
-    depths: [1, 2, 2, 2]
-    window_voxels: 6
-    norm: layer
-    point_mlp: 64
-    drop_path: 0.0
 
 instances:
   min_object_voxels: 25

@@ -6,9 +6,11 @@ run can keep its own state in the same file. It is read weights-only, and no nam
 
 from __future__ import annotations
 
+import hashlib
 import pickle
 import zipfile
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,22 +19,23 @@ import numpy as np
 import torch
 
 from stratformer._files import atomic_path
+from stratformer.checkpoint.migrations import MIGRATIONS
 from stratformer.checkpoint.settings import InstanceSettings, Tiling
+from stratformer.checkpoint.shipped import locate_checkpoint
 from stratformer.data.classes import ClassMap
 from stratformer.data.preprocessing import Preprocessing
 from stratformer.errors import InputError
+from stratformer.models.building import KINDS
 from stratformer.models.panoptic import PanopticSegmenter
-from stratformer.models.plugins import named_classes
 from stratformer.models.semantic import SemanticSegmenter
+from stratformer.settings import require
+from stratformer.slots import require_consent
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "stratformer"
+_PLAIN_PARTS = ("dataset", "statistics", "instances", "evaluation", "run", "trained_on", "lineage", "scores")
 
-Model = SemanticSegmenter | PanopticSegmenter
-_KINDS: dict[str, Callable[..., Model]] = {"semantic": SemanticSegmenter, "panoptic": PanopticSegmenter}
-
-# Entry n turns the content of version n into that of version n + 1. Raising FORMAT_VERSION adds one.
-_MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+Model = SemanticSegmenter
 
 
 @dataclass
@@ -46,6 +49,9 @@ class Checkpoint:
         instances: the arguments of `InstanceSettings`.
         evaluation: the arguments of `EvaluationSettings`.
         run: facts about the training run, such as seed, commit and W&B group.
+        trained_on: content hashes of the scenes that the model and its ancestors were trained on.
+        lineage: the `name` and `sha256` of the checkpoint that it was tuned from, then of that one's ancestors.
+        scores: the validation scores of these weights.
     """
 
     model: Model
@@ -57,6 +63,9 @@ class Checkpoint:
     instances: dict[str, Any] = field(default_factory=dict)
     evaluation: dict[str, Any] = field(default_factory=dict)
     run: dict[str, Any] = field(default_factory=dict)
+    trained_on: list[str] = field(default_factory=list)
+    lineage: list[dict[str, str]] = field(default_factory=list)
+    scores: dict[str, float | None] = field(default_factory=dict)
 
     @property
     def is_panoptic(self) -> bool:
@@ -64,24 +73,17 @@ class Checkpoint:
 
     def to_dict(self) -> dict[str, Any]:
         """Our part of the file. The weights share their storage with the model, so storing both costs nothing."""
-        kinds = [kind for kind, model_class in _KINDS.items() if type(self.model) is model_class]
-        if not kinds:
-            raise InputError(
-                f"A checkpoint holds a SemanticSegmenter or a PanopticSegmenter, not a {type(self.model).__name__}. "
-                "To use code of your own, replace the backbone's pattern, attention or block."
-            )
+        kinds = [kind for kind, model_class in KINDS.items() if type(self.model) is model_class]
+        require(bool(kinds), f"A checkpoint cannot hold a {type(self.model).__name__}. Make your network a backbone.")
         description = {
             "format_version": FORMAT_VERSION,
             "model": {"kind": kinds[0], "arguments": self.model.arguments},
             "preprocessing": self.preprocessing.to_dict(),
             "classes": self.classes.to_dict(),
             "tiling": asdict(self.tiling),
-            "dataset": self.dataset,
-            "statistics": self.statistics,
+            **{part: getattr(self, part) for part in _PLAIN_PARTS},
             # With the defaults written out, a later change of a default does not change an old model's results.
             "instances": asdict(InstanceSettings(**self.instances)) if self.is_panoptic else {},
-            "evaluation": self.evaluation,
-            "run": self.run,
         }
         return {_KEY: {**_plain(description, "checkpoint"), "weights": dict(self.model.state_dict())}}
 
@@ -98,26 +100,33 @@ class Checkpoint:
         Args:
             allow_import: import the user's own classes that the model names. That runs their modules' code.
         """
-        content = read_checkpoint_file(path)[_KEY]
-        try:
-            model = _build_model(content["model"], allow_import)
-            _load_weights(model, content["weights"])
+        content = read_description(path, allow_import)
+        with naming(path):
             return cls(
-                model.eval(),
+                _restore_model(content["model"], content["weights"]),
                 Preprocessing.from_dict(content["preprocessing"]),
                 ClassMap.from_dict(content["classes"]),
                 Tiling(**content["tiling"]),
-                **{key: content[key] for key in ("dataset", "statistics", "instances", "evaluation", "run")},
+                **{part: content[part] for part in _PLAIN_PARTS},
             )
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from error
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is damaged or was edited: {error!r}. Use another copy of it.") from error
+
+
+def load_model(path: str | Path, allow_import: bool = False) -> Model:
+    """A checkpoint's network, on the CPU and in evaluation mode: `model(PointBatch)` gives its output."""
+    return Checkpoint.load(path, allow_import).model
+
+
+def read_description(path: str | Path, allow_import: bool = False) -> dict[str, Any]:
+    """Our part of a file as plain data, from which any part may be built: it has passed the import gate."""
+    content: dict[str, Any] = read_checkpoint_file(path)[_KEY]
+    with naming(path):
+        require_consent(content, allow_import)
+    return content
 
 
 def read_checkpoint_file(path: str | Path) -> dict[str, Any]:
     """The whole file, training state included, on the CPU and in the current version of the format."""
-    content = _read_weights_only(Path(path))
+    content = _read_weights_only(locate_checkpoint(path))
     ours = content.get(_KEY) if isinstance(content, dict) else None
     version = ours.get("format_version") if isinstance(ours, dict) else None
     if not isinstance(version, int) or version < 1:
@@ -127,9 +136,30 @@ def read_checkpoint_file(path: str | Path) -> dict[str, Any]:
             f"{path} has checkpoint format {version}, but this stratformer reads up to {FORMAT_VERSION}. "
             "Upgrade stratformer."
         )
-    for older in range(version, FORMAT_VERSION):
-        content[_KEY] = {**_MIGRATIONS[older](content[_KEY]), "format_version": older + 1}
+    with naming(path):
+        for older in range(version, FORMAT_VERSION):
+            content[_KEY] = {**MIGRATIONS[older](content[_KEY]), "format_version": older + 1}
     return content
+
+
+def checkpoint_hash(path: str | Path) -> str:
+    """The SHA-256 of the file, as `sha256sum` gives it."""
+    digest = hashlib.sha256()
+    with open(locate_checkpoint(path), "rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+@contextmanager
+def naming(path: str | Path) -> Iterator[None]:
+    """Blame the file for what goes wrong while its content is used."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged or was edited: {error!r}. Use another copy of it.") from error
 
 
 def _read_weights_only(path: Path) -> Any:
@@ -140,45 +170,42 @@ def _read_weights_only(path: Path) -> Any:
         raise InputError(f"The checkpoint {path} does not exist. Training writes RUN_DIR/checkpoints/best.ckpt.")
     with open(path, "rb") as file:
         try:
+            with zipfile.ZipFile(file) as archive:  # torch writes the checksums, but never reads them
+                if damaged := archive.testzip():
+                    raise zipfile.BadZipFile(f"wrong checksum of {damaged}")
+            file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=True)
         except MemoryError:
             raise
-        except Exception as error:  # The unpickler has no error type of its own for junk.
-            if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(path):
-                raise _foreign(path, "it holds pickled objects, which are never loaded") from error
+        except pickle.UnpicklingError as error:
+            raise _foreign(path, "it holds pickled objects, which are never loaded") from error
+        except Exception as error:  # Neither reader has an error type of its own for junk.
             raise InputError(f"{path} is not a checkpoint, or is damaged or cut short. Copy it again.") from error
 
 
 def _foreign(path: Path, reason: str) -> InputError:
     return InputError(
-        f"{path} is not a stratformer checkpoint: {reason}. "
-        "Convert the original Stratified Transformer's files with `stratformer import`."
+        f"{path} is not a stratformer checkpoint: {reason}. Convert other authors' files with `stratformer import`."
     )
 
 
-def _build_model(description: dict[str, Any], allow_import: bool) -> Model:
-    kind, arguments = description["kind"], description["arguments"]
-    if kind not in _KINDS:
-        raise InputError(f"the model kind {kind!r} is not one of {', '.join(_KINDS)}. Upgrade stratformer.")
-    if (names := named_classes(arguments)) and not allow_import:
-        raise InputError(
-            f"the model is built from {', '.join(map(str, names))}, and importing that runs its code. If you trust "
-            "this file, allow it: `allow_import=true` (evaluate), `--allow-import` (predict) or `allow_import=True`."
-        )
+def _restore_model(description: dict[str, Any], weights: dict[str, torch.Tensor]) -> Model:
+    kind = description["kind"]
+    require(kind in KINDS, f"the model kind {kind!r} is not one of {', '.join(KINDS)}. Upgrade stratformer.")
     with torch.random.fork_rng(devices=[]):  # Loading must not move a seeded run's random state.
-        return _KINDS[kind](**arguments)
-
-
-def _load_weights(model: Model, weights: dict[str, torch.Tensor]) -> None:
+        model: Model = KINDS[kind](**description["arguments"])
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
         raise InputError(f"the weights do not fit the model that the file describes. {error}") from error
+    return model.eval()
 
 
 def _plain(value: Any, where: str) -> Any:
     """`value` in the types that load weights-only on every system. Anything else fails now, not at loading."""
-    if isinstance(value, (np.ndarray, np.generic, torch.Tensor)):
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu() if value.ndim else value.item()
+    if isinstance(value, (np.ndarray, np.generic)):
         return value.tolist()
     if isinstance(value, dict):
         return {_plain(key, where): _plain(item, f"{where}.{key}") for key, item in value.items()}

@@ -34,7 +34,7 @@ def main(argv: list[str]) -> int:
         compose("train", [f"experiment={options.recipe}", *options.overrides]), resolve=True
     )
     recipe = build_checkpoint(config)
-    if not isinstance(recipe.model, SemanticSegmenter):
+    if recipe.is_panoptic:
         raise InputError(f"The recipe {options.recipe} has a query decoder, which the original lacks. Use {_RECIPES}.")
 
     weights = _state_dict(options.file)

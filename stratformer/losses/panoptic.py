@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from stratformer._settings import require, require_between
 from stratformer.errors import InputError
 from stratformer.losses.matching import NO_OBJECT, UNKNOWN, Targets
 from stratformer.losses.semantic import SemanticLoss
 from stratformer.losses.set_loss import SetLoss
 from stratformer.models.heads.decoder.output import PanopticOutput
 from stratformer.ops.scenes import reduce_rows
+from stratformer.settings import NonNegative, checked, require
 from stratformer.structures.batch import PointBatch
 
 
@@ -41,21 +41,21 @@ class PanopticLoss(nn.Module):
         no_object_weight: of a query without an object in the class term.
     """
 
+    @checked
     def __init__(
         self,
-        semantic: SemanticLoss | None = None,
-        assignment: str = "seeds",
-        reduction: str = "scene_mean",
-        class_weight: float = 2.0,
-        bce_weight: float = 5.0,
-        dice_weight: float = 2.0,
-        iou_weight: float = 1.0,
-        vote_weight: float = 4.0,
-        semantic_weight: float = 4.0,
-        no_object_weight: float = 0.1,
+        semantic: Any = None,
+        assignment: Literal["seeds", "hungarian"] = "seeds",
+        reduction: Literal["scene_mean", "mask3d"] = "scene_mean",
+        class_weight: NonNegative = 2.0,
+        bce_weight: NonNegative = 5.0,
+        dice_weight: NonNegative = 2.0,
+        iou_weight: NonNegative = 1.0,
+        vote_weight: NonNegative = 4.0,
+        semantic_weight: NonNegative = 4.0,
+        no_object_weight: NonNegative = 0.1,
     ) -> None:
         super().__init__()
-        require_between(0, torch.inf, vote_weight=vote_weight, semantic_weight=semantic_weight)
         self.semantic = SemanticLoss() if semantic is None else semantic
         self.sets = SetLoss(assignment, reduction, class_weight, bce_weight, dice_weight, iou_weight, no_object_weight)
         self.vote_weight = vote_weight

@@ -1,34 +1,29 @@
 """The loss between a set of queries and a set of objects."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stratformer._settings import require_between, require_choice
 from stratformer.losses.matching import UNKNOWN, Assignment, Targets, match_cheapest, match_seeds, matching_costs
 from stratformer.models.heads.decoder.masks import full_precision
 from stratformer.models.heads.decoder.output import QueryPrediction
+from stratformer.settings import NonNegative, settings
 
 
-@dataclass
+@settings()
 class SetLoss:
     """The class, BCE, dice and IoU terms of one prediction. `PanopticLoss` documents the options."""
 
-    assignment: str
-    reduction: str
-    class_weight: float
-    bce_weight: float
-    dice_weight: float
-    iou_weight: float
-    no_object_weight: float
-
-    def __post_init__(self) -> None:
-        require_choice("assignment", self.assignment, ("seeds", "hungarian"))
-        require_choice("reduction", self.reduction, ("scene_mean", "mask3d"))
-        require_between(0, torch.inf, **{name: value for name, value in vars(self).items() if "weight" in name})
+    assignment: Literal["seeds", "hungarian"]
+    reduction: Literal["scene_mean", "mask3d"]
+    class_weight: NonNegative
+    bce_weight: NonNegative
+    dice_weight: NonNegative
+    iou_weight: NonNegative
+    no_object_weight: NonNegative
 
     def terms(
         self,

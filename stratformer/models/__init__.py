@@ -1,5 +1,6 @@
 """Networks. They take plain arguments, which a checkpoint can store."""
 
+from stratformer.models.backbones.interface import BackboneOutput, LevelFeatures
 from stratformer.models.backbones.stratified.network import StratifiedBackbone
 from stratformer.models.backbones.stratified.original import from_original_weights
 from stratformer.models.heads.decoder.output import PanopticOutput, QueryPrediction
@@ -7,6 +8,8 @@ from stratformer.models.panoptic import PanopticSegmenter
 from stratformer.models.semantic import SemanticSegmenter
 
 __all__ = [
+    "BackboneOutput",
+    "LevelFeatures",
     "PanopticOutput",
     "PanopticSegmenter",
     "QueryPrediction",

@@ -5,29 +5,25 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from stratformer._settings import require
-from stratformer.geometry.builder import GeometryBuilder
-from stratformer.models.backbones.stratified.network import StratifiedBackbone
+from stratformer.models.backbones.interface import BackboneOutput
 from stratformer.models.heads.decoder.decoder import QueryDecoder
 from stratformer.models.heads.decoder.output import PanopticOutput
 from stratformer.models.heads.decoder.settings import DecoderSettings
-from stratformer.models.plugins import build, plain
-from stratformer.models.semantic import SemanticHead
+from stratformer.models.semantic import SemanticSegmenter
+from stratformer.settings import require
+from stratformer.slots import plain
 from stratformer.structures.batch import PointBatch
 
 
-class PanopticSegmenter(nn.Module):
-    """A backbone with a semantic head and a query decoder: one model for semantic, instance and panoptic results.
+class PanopticSegmenter(SemanticSegmenter):
+    """Adds a query decoder: one model for semantic, instance and panoptic results, as a `PanopticOutput`.
 
     Args:
         thing_classes: the indices of the classes that have instances.
-        backbone: the keyword arguments of `StratifiedBackbone` after `in_channels`.
         decoder: those of `DecoderSettings` that differ from its defaults.
-
-    Attributes:
-        arguments: the plain keyword arguments that build this model again.
+        voxel_size: the spacing of the input points, unless the backbone has a setting of that name.
     """
 
     is_thing: Tensor
@@ -39,28 +35,26 @@ class PanopticSegmenter(nn.Module):
         thing_classes: Sequence[int],
         backbone: Mapping[str, Any],
         decoder: Mapping[str, Any] | None = None,
+        voxel_size: float | None = None,
     ) -> None:
-        super().__init__()
-        settings: DecoderSettings = build(DecoderSettings, "the decoder", **plain(decoder or {}))
-        sizes = {"in_channels": in_channels, "num_classes": num_classes, "thing_classes": thing_classes}
-        self.arguments = plain({**sizes, "backbone": backbone, "decoder": asdict(settings)})
-        self.backbone: StratifiedBackbone = build(
-            StratifiedBackbone, "the backbone", in_channels=in_channels, **self.arguments["backbone"]
-        )
-        self.head = SemanticHead(self.backbone.channels[0], num_classes, self.backbone.norm)
-        self.thing_classes = things = tuple(self.arguments["thing_classes"])
+        settings = DecoderSettings(**plain(decoder or {}))
+        super().__init__(in_channels, num_classes, backbone)
+        self.voxel_size = backbone.get("voxel_size") or voxel_size or 0.0
+        self.thing_classes = things = tuple(plain(thing_classes))
+        self.arguments |= {"thing_classes": list(things), "decoder": asdict(settings), "voxel_size": self.voxel_size}
+        require(self.voxel_size > 0, "A panoptic model needs a voxel_size, as its argument or as its backbone's.")
         require(len(things) > 0, "A panoptic model needs a class with instances. Add `thing: true` in data.classes.")
         require(
             len(set(things) & set(range(num_classes))) == len(things),
             f"thing_classes must be distinct class indices below {num_classes}, got {list(things)}.",
         )
+        require(
+            len(self.backbone.channels) > 1,
+            f"The query decoder needs a backbone with at least two levels, but {type(self.backbone).__name__} has "
+            "one. Add a level, or use model=semantic.",
+        )
         self.register_buffer("is_thing", torch.tensor([c in things for c in range(num_classes)]), persistent=False)
-        self.decoder = QueryDecoder(self.backbone.channels, len(things), self.backbone.voxel_size, settings)
-
-    @property
-    def geometry_builder(self) -> GeometryBuilder:
-        """Maps (xyz, offsets) to `batch.geometry`, so that a data loader can do that work."""
-        return self.backbone.geometry_builder
+        self.decoder = QueryDecoder(self.backbone.channels, len(things), self.voxel_size, settings)
 
     @property
     def num_queries(self) -> int:
@@ -77,24 +71,12 @@ class PanopticSegmenter(nn.Module):
         self.decoder.settings = replace(settings, num_queries=count)
         self.arguments["decoder"]["num_queries"] = count
 
-    def forward(self, batch: PointBatch) -> PanopticOutput:
+    def _predict(self, batch: PointBatch, pyramid: BackboneOutput) -> PanopticOutput:
         require(batch.num_points > 0, "A panoptic model needs a batch with at least one point.")
-        pyramid = self.backbone(batch)
         features = pyramid.to_input_order(pyramid.levels[0].features)
         logits = self.head(features)
         thing_probability = (logits.detach().float().softmax(1) * self.is_thing).sum(1)
-        # The geometry's copy of the offsets is int64, and torch.compile does not tie its length to other sizes.
-        batch = replace(batch, offsets=pyramid.levels[0].offsets)
+        # torch.compile does not tie the length of the geometry's copy of the offsets to other sizes.
+        batch = replace(batch, offsets=pyramid.levels[0].offsets.long())
         decoded = self.decoder(batch, features, pyramid, thing_probability)
-        return PanopticOutput(
-            logits,
-            decoded.predictions,
-            decoded.used,
-            decoded.seeds,
-            decoded.centres,
-            decoded.segments,
-            batch.xyz,
-            batch.offsets,
-            self.thing_classes,
-            self.backbone.voxel_size,
-        )
+        return PanopticOutput(logits, *decoded, batch.xyz, batch.offsets, self.thing_classes, self.voxel_size)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
 from stratformer.errors import InputError
-from stratformer.structures.hierarchy import Hierarchy
 from stratformer.structures.transfer import Transferable
 
 
@@ -24,16 +24,19 @@ class PointBatch(Transferable):
         instances: int64 [N] object ids within the scene, -1 for none.
         superpoints: int64 [N] segment ids within the scene.
         names: one per scene, for messages.
+        candidates: bool [N, classes]. A point whose label only narrows it down has the label -1 and its possible
+            classes here; all other rows are False.
     """
 
     xyz: Tensor
     features: Tensor
     offsets: Tensor
-    geometry: Hierarchy | None = None
+    geometry: Any = None
     labels: Tensor | None = None
     instances: Tensor | None = None
     superpoints: Tensor | None = None
     names: tuple[str, ...] = ()
+    candidates: Tensor | None = None
 
     def __post_init__(self) -> None:
         # Shapes only: reading values would make a GPU wait. Those are checked when the geometry is built.

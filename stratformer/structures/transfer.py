@@ -28,7 +28,9 @@ class Transferable:
     def _map(self: _Self, move: Callable[[Any], Any]) -> _Self:
         def visit(value: Any) -> Any:
             if isinstance(value, (tuple, list)):
-                return type(value)(visit(item) for item in value)
+                return getattr(value, "_make", type(value))(map(visit, value))
+            if isinstance(value, dict):
+                return {key: visit(item) for key, item in value.items()}
             return move(value) if hasattr(value, "pin_memory") else value
 
         moved = object.__new__(type(self))

@@ -2,112 +2,164 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from stratformer.checkpoint.format import Checkpoint, read_checkpoint_file
+from stratformer.checkpoint.format import Checkpoint, checkpoint_hash, naming, read_checkpoint_file
+from stratformer.checkpoint.shipped import locate_checkpoint
 from stratformer.data.classes import ClassMap
 from stratformer.data.preprocessing import Preprocessing
 from stratformer.errors import InputError
+from stratformer.settings import require
+from stratformer.slots import TARGET, own_classes, require_consent
 
 log = logging.getLogger(__name__)
 
-_RowNames = tuple[Sequence[str], Sequence[str]]  # in the target, in the source
 _MOST_NAMED = 6
+# Of the classes that a class is split into, the later ones start this much less likely, as a logit. The first then
+# wins where the old class did, and an object's score is not divided among them.
+_LATER_HEIR = 3.0
 
 
-def load_pretrained(target: Checkpoint, path: str) -> None:
-    """Copy the weights of the checkpoint at `path` into `target.model`.
+class _Rows(NamedTuple):
+    """Of a layer with a row per class: the source's rows for each of ours, and how many classes the source has."""
 
-    The rows of classes with the same name are kept, in whatever order they stand. Weights that read other input
+    origins: list[list[int]]
+    source_classes: int
+
+
+def load_pretrained(target: Checkpoint, path: str, allow_import: bool = False) -> bool:
+    """Copy the weights of the checkpoint at `path` into `target.model`, and make it the target's parent.
+
+    A class keeps the rows of the class of its name, or of those that it comes `from`. Weights that read other input
     features, and heads that the source lacks, stay new. A backbone that does not fit is an error.
+
+    Returns:
+        Whether nothing is new, so that the starting weights are worth validating.
     """
     source = read_checkpoint_file(path)["stratformer"]
-    classes, preprocessing = ClassMap.from_dict(source["classes"]), Preprocessing.from_dict(source["preprocessing"])
+    settings = target.preprocessing.to_dict()
+    with naming(path):
+        consented = own_classes([target.model.arguments, settings, target.dataset])  # the run's config names these
+        require_consent([{TARGET: name} for name in own_classes(source) if name not in consented], allow_import)
+        classes, preprocessing = ClassMap.from_dict(source["classes"]), Preprocessing.from_dict(source["preprocessing"])
+        class_rows = _class_rows(target, classes)
     ours, theirs = target.model.state_dict(), source["weights"]
-    class_rows = _class_rows(target, classes)
-    other_input = []
-    if preprocessing.features != target.preprocessing.features:
-        other_input = _depending_on(target, in_channels=target.preprocessing.in_channels + 1)
-    # Kernel points are lengths. All else in the backbone is relative to the voxel.
-    scale = target.preprocessing.voxel_size / preprocessing.voxel_size
+    changed = _differences("data", preprocessing.to_dict(), settings)
+    other_input = _reading_the_input(target) if any(text.startswith("data.features=") for text in changed) else []
+    require(
+        not (other_input and target.model.is_frozen),
+        f"A frozen backbone needs the features that {path} was trained on. Set {' '.join(changed)}",
+    )
+    built_with = " ".join(
+        _differences("model.backbone", source["model"]["arguments"]["backbone"], target.model.arguments["backbone"])
+    )
 
     new: list[str] = []
     partly: list[str] = []
     for name in (name for name in ours if name not in other_input):
         tensor, given = ours[name], theirs.get(name)
         if given is not None and name in class_rows and given.shape[1:] == tensor.shape[1:]:
-            if (copied := _copy_rows(tensor, given, *class_rows[name])) < len(tensor):
+            if (copied := _copy_rows(tensor, given, class_rows[name])) < len(tensor):
                 (partly if copied else new).append(name)
         elif given is not None and given.shape == tensor.shape:
-            tensor.copy_(given * scale if name.endswith(".kernel_points") else given)
+            tensor.copy_(given)
         elif name.startswith("backbone."):
-            raise _misfit(path, name, given, tensor, _differing_arguments(source, target))
+            found = "missing" if given is None else f"of shape {list(given.shape)}"
+            raise InputError(
+                f"The backbone of {path} does not fit: {name} is {found} there, and of shape {list(tensor.shape)} "
+                f"here. It was built with {built_with}"
+            )
         else:
             new.append(name)
+    if hasattr(target.model.backbone, "rescale"):
+        target.model.backbone.rescale(target.preprocessing.voxel_size / preprocessing.voxel_size)
+    target.trained_on = sorted({*target.trained_on, *source["trained_on"]})
+    target.lineage = [{"name": locate_checkpoint(path).name, "sha256": checkpoint_hash(path)}, *source["lineage"]]
 
     whole = len(ours) - len(other_input) - len(new) - len(partly)
     log.info("Fine-tuning from %s: kept %d of %d tensors whole.", path, whole, len(ours))
+    known = dict(zip(target.classes.names, _origins(target.classes, classes), strict=True))
     findings = {
-        "known classes": ", ".join(name for name in target.classes.names if name in classes.names and partly),
+        "known classes": ", ".join(name for name, origins in known.items() if origins and partly),
         "kept for the known classes only": _abridged(partly),
-        "new classes": ", ".join(name for name in target.classes.names if name not in classes.names),
+        "new classes": ", ".join(name for name, origins in known.items() if not origins),
         "newly initialised": _abridged(new),
         "newly initialised, as the input features differ": _abridged(other_input),
         "not used": _abridged([name for name in theirs if name not in ours]),
-        "the source had": _differing_arguments(source, target),
+        "the source had": built_with,
     }
     for finding, names in findings.items():
         if names:
             log.info("  %s: %s", finding, names)
+    if changed:
+        log.warning("These data settings differ from the starting model's, which had %s", " ".join(changed))
+    return whole == len(ours)
 
 
-def _class_rows(target: Checkpoint, source: ClassMap) -> dict[str, _RowNames]:
-    """Return the names of the rows of each tensor that has one per class, or one per thing class."""
-    classes, count = target.classes, len(target.classes)
-    rows: dict[str, _RowNames] = {}
+def _origins(ours: ClassMap, theirs: ClassMap) -> list[list[str]]:
+    """For each of our classes, the names of the source's classes that it comes from."""
+    found = []
+    for name, origins in zip(ours.names, getattr(ours, "origins", [(name,) for name in ours.names]), strict=True):
+        missing = [origin for origin in origins if origin not in theirs.names]
+        require(
+            not missing or missing == [name] == list(origins),
+            f"the class '{name}' comes from {', '.join(missing)}, but its classes are {', '.join(theirs.names)}.",
+        )
+        found.append([] if missing else list(origins))
+    return found
+
+
+def _class_rows(target: Checkpoint, source: ClassMap) -> dict[str, _Rows]:
+    """By name, the tensors that have a row per class, or per thing class."""
+    model, origins = target.model, _origins(target.classes, source)
+
+    def rows(ours: Sequence[int], theirs: Sequence[int]) -> _Rows:
+        names = [source.names[index] for index in theirs]
+        return _Rows([[names.index(name) for name in origins[index] if name in names] for index in ours], len(names))
+
+    last = [name for name, module in model.head.named_modules(prefix="head") if isinstance(module, nn.Linear)][-1]
+    layers = {last: rows(range(len(origins)), range(len(source)))}
     if target.is_panoptic:
-        ours, theirs = ([each.names[index] for index in each.things] for each in (classes, source))
-        one_more_thing = _depending_on(target, num_classes=count + 1, thing_classes=[*classes.things, count])
-        rows = dict.fromkeys(one_more_thing, (ours, theirs))
-    return rows | dict.fromkeys(_depending_on(target, num_classes=count + 1), (classes.names, source.names))
+        layers["decoder.heads.classes"] = rows(target.classes.things, source.things)
+    return {f"{layer}.{part}": found for layer, found in layers.items() for part in ("weight", "bias")}
 
 
-def _copy_rows(tensor: Tensor, given: Tensor, ours: Sequence[str], theirs: Sequence[str]) -> int:
-    """Copy the rows of equal names and those after the classes, such as "no object". Return how many they are."""
-    pairs = [(row, theirs.index(name)) for row, name in enumerate(ours) if name in theirs]
-    pairs += zip(range(len(ours), len(tensor)), range(len(theirs), len(given)), strict=False)
-    for row, given_row in pairs:
-        tensor[row] = given[given_row]
-    return len(pairs)
+def _copy_rows(tensor: Tensor, given: Tensor, rows: _Rows) -> int:
+    """Fill the rows of known classes and those after the classes, such as "no object". Return how many they are."""
+    origins = [*rows.origins, *([row] for row in range(rows.source_classes, len(given)))]
+    for row, given_rows in enumerate(origins):
+        if given_rows:
+            is_bias, is_later = tensor.ndim == 1, given_rows in origins[:row]
+            tensor[row] = given[given_rows].mean(0) - _LATER_HEIR * (is_bias and is_later)
+    return sum(map(bool, origins))
 
 
-def _depending_on(target: Checkpoint, **changed: Any) -> list[str]:
-    """Return the tensors whose shape follows the `changed` model arguments. Asking the model spares a list of names."""
+def _reading_the_input(target: Checkpoint) -> list[str]:
+    """The tensors whose shape follows the number of features. Asking the model spares a list of names."""
+    arguments = target.model.arguments
     with torch.random.fork_rng(devices=[]):
-        probe = type(target.model)(**{**target.model.arguments, **changed}).state_dict()
+        probe = type(target.model)(**{**arguments, "in_channels": arguments["in_channels"] + 1}).state_dict()
     return [name for name, tensor in target.model.state_dict().items() if probe[name].shape != tensor.shape]
 
 
-def _differing_arguments(source: dict[str, Any], target: Checkpoint) -> str:
-    """Return the overrides that would give the target the source's backbone."""
-    ours = target.model.arguments["backbone"]
-    return " ".join(
-        f"model.backbone.{key}={'null' if value is None else str(value).replace(' ', '')}"
-        for key, value in source["model"]["arguments"]["backbone"].items()
-        if key not in ("voxel_size", "drop_path", "activation_checkpointing") and value != ours.get(key)
-    )
+def _differences(section: str, theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]:
+    """The overrides that would give us their settings."""
+    shown = {key: _as_typed(value) for key, value in theirs.items()}
+    return [f"{section}.{key}={text}" for key, text in shown.items() if text != _as_typed(ours.get(key))]
 
 
-def _misfit(path: str, name: str, theirs: Tensor | None, ours: Tensor, overrides: str) -> InputError:
-    found = "missing" if theirs is None else f"of shape {list(theirs.shape)}"
-    return InputError(
-        f"The backbone of {path} does not fit: {name} is {found} there, and of shape {list(ours.shape)} here. "
-        f"It was built with {overrides}"
-    )
+def _as_typed(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_as_typed(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_as_typed, value)) + "]"
+    if isinstance(value, Tensor):
+        return "..."
+    return "null" if value is None else f"{value:.12g}" if isinstance(value, float) else str(value)
 
 
 def _abridged(names: list[str]) -> str:

@@ -105,7 +105,7 @@ def test_mistakes_are_named():
         PanopticLoss()(tiny_model(**RECIPES["learned"])(batch), batch)
     with pytest.raises(InputError, match="instance_field"):
         PanopticLoss()(tiny_model()(batch), replace(batch, instances=None))
-    with pytest.raises(InputError, match="seeds, hungarian"):
+    with pytest.raises(InputError, match="'seeds' or 'hungarian'"):
         PanopticLoss(assignment="nearest")
     with pytest.raises(InputError, match="dice_weight"):
         PanopticLoss(dice_weight=-1)

@@ -74,6 +74,24 @@ def test_a_batch_without_labelled_points_gives_zero_loss_and_gradient():
     assert loss == 0 and not logits.grad.any()
 
 
+def test_a_partial_label_costs_the_surprise_of_its_set():
+    logits, batch = random_case(3)[0], batch_of([2, -1, -1])
+    batch.candidates = torch.tensor([[0, 0, 0, 0], [1, 0, 1, 0], [0, 0, 0, 0]], dtype=torch.bool)
+    probabilities = logits.softmax(1)
+    expected = -(3 * probabilities[0, 2].log() + 1.75 * probabilities[1, [0, 2]].sum().log()) / 4.75
+    loss = SemanticLoss(WEIGHTS)(logits, batch)["loss"]
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(value, logits) for value in (loss, expected)))
+
+
+@pytest.mark.parametrize(("predicted", "is_wrong"), [(0, False), (1, False), (2, True)])
+def test_lovasz_counts_a_partial_label_only_against_the_classes_outside_it(predicted, is_wrong):
+    batch = batch_of([0, 2, -1])
+    batch.candidates = torch.tensor([[0, 0, 0], [0, 0, 0], [1, 1, 0]], dtype=torch.bool)
+    logits = 50.0 * F.one_hot(torch.tensor([0, 2, predicted]), 3)
+    assert SemanticLoss(lovasz_weight=1.0)(logits, batch)["lovasz"] == pytest.approx(0.25 * is_wrong)
+
+
 def test_half_precision_logits_are_summed_in_float32():
     logits, labels = random_case(50)
     criterion, half = SemanticLoss(WEIGHTS, lovasz_weight=1.0), logits.bfloat16()

@@ -9,7 +9,7 @@ from stratformer import PointBatch
 from stratformer.errors import InputError
 from stratformer.layers import WindowBlock
 from stratformer.models import SemanticSegmenter
-from stratformer.models.plugins import named_classes
+from stratformer.slots import own_classes
 from tests.models.scenes import TINY, VARIANTS, batch_of, logits_and_gradients, scene, tiny_model
 
 variants = pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
@@ -141,7 +141,7 @@ def test_own_attention_and_block_are_built_with_their_options_and_trained():
     first = model.backbone.stages[0].blocks[0]
     logits_and_gradients(model, batch_of(scene(50)))
     assert (first.gate, first.attention.gain) == (0.5, 2) and first.gate.grad != 0 and first.attention.gain.grad != 0
-    assert named_classes(model.arguments) == [attention["_target_"], block["_target_"]]
+    assert own_classes(model.arguments) == [attention["_target_"], block["_target_"]]
 
 
 @pytest.mark.parametrize(
@@ -149,15 +149,15 @@ def test_own_attention_and_block_are_built_with_their_options_and_trained():
     [
         ({"heads": [1, 5, 2]}, r"heads\[1\]=5 must divide channels\[1\]=24"),
         ({"depths": [1, 1]}, "one entry per level"),
-        ({"channels": 16}, "channels must be a list"),
-        ({"voxel_size": None}, "voxel_size must be a positive number"),
-        ({"sparse_key_scale": -1}, "sparse_key_scale must be an integer of at least 0"),
-        ({"norm": "group"}, "norm must be batch or layer"),
-        ({"drop_path": 1}, "drop_path must be"),
-        ({"widths": [16]}, "unexpected keyword argument 'widths'"),
-        ({"pattern": "curve"}, "pattern must be a mapping"),
-        ({"pattern": {"_target_": "nowhere.Curve"}}, "cannot import the pattern nowhere.Curve"),
-        ({"attention": {"_target_": f"{__name__}.ValuesOnly"}}, "ValuesOnly cannot be built.*'gain'"),
+        ({"channels": 16}, "model.backbone.channels=16 .*list"),
+        ({"voxel_size": None}, "voxel_size=None .*number"),
+        ({"sparse_key_scale": -1}, "sparse_key_scale=-1"),
+        ({"norm": "group"}, "norm='group' .*'batch' or 'layer'"),
+        ({"drop_path": 1}, "drop_path=1 "),
+        ({"widths": [16]}, "no setting 'model.backbone.widths'"),
+        ({"pattern": "curve"}, "pattern='curve' .*dictionary"),
+        ({"pattern": {"_target_": "nowhere.Curve"}}, "nowhere.Curve cannot be imported"),
+        ({"attention": {"_target_": f"{__name__}.ValuesOnly"}}, "cannot be built as ValuesOnly.*'gain'"),
     ],
 )
 def test_bad_settings_are_named(change, message):

@@ -120,7 +120,7 @@ def test_key_caps_and_dropout_act_in_training_only(option):
         ({"num_querys": 3}, "num_querys"),
         ({"num_queries": 0}, "num_queries"),
         ({"queries": "learned"}, "no seed"),
-        ({"queries": "random"}, "things, points, learned"),
+        ({"queries": "random"}, "'things', 'points' or 'learned'"),
         ({"heads": 3}, "multiple"),
         ({"max_keys": [5]}, "2 attended levels"),
         ({"max_keys": 5}, "list"),

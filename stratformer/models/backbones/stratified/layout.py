@@ -1,10 +1,9 @@
-"""The sizes of a backbone's levels, windows and position tables, checked once."""
+"""The sizes of the windows and of the position tables."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from numbers import Integral, Real
 
 from stratformer.errors import InputError
 from stratformer.geometry.windows import PatternBuilder, StratifiedWindows, SwinWindows
@@ -25,14 +24,8 @@ class WindowLayout:
     sparse_key_scale: int
 
     def __post_init__(self) -> None:
-        check_positive("voxel_size", self.voxel_size)
-        check_positive("window_voxels", self.window_voxels)
-        check_integer("bins_per_window", self.bins_per_window, lowest=1)
-        check_integer("sparse_key_scale", self.sparse_key_scale, lowest=0)
-        if self.position_step is not None:
-            check_positive("position_step", self.position_step)
-            if self.position_step > self._window:
-                raise InputError(f"position_step={self.position_step} is larger than the window, {self._window:g}")
+        if self._step > self._window:
+            raise InputError(f"position_step={self.position_step} is larger than the window, {self._window:g}")
 
     def pattern(self) -> PatternBuilder:
         if self.sparse_key_scale == 0:
@@ -55,33 +48,3 @@ class WindowLayout:
     @property
     def _step(self) -> float:
         return self.position_step or self._window / self.bins_per_window
-
-
-def check_levels(channels: object, depths: object, heads: object) -> tuple[list[int], list[int], list[int]]:
-    """Three lists of one length, in which each level's heads divide its channels."""
-    widths, blocks = _integers("channels", channels, lowest=1), _integers("depths", depths, lowest=0)
-    counts = _integers("heads", heads, lowest=1)
-    if not len(widths) == len(blocks) == len(counts):
-        raise InputError(f"channels, depths and heads need one entry per level, got {widths}, {blocks} and {counts}")
-    for level, (width, count) in enumerate(zip(widths, counts, strict=True)):
-        if width % count:
-            raise InputError(f"heads[{level}]={count} must divide channels[{level}]={width}")
-    return widths, blocks, counts
-
-
-def check_positive(name: str, value: object) -> None:
-    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise InputError(f"{name} must be a positive number, got {value!r}")
-
-
-def check_integer(name: str, value: object, lowest: int) -> None:
-    if not isinstance(value, Integral) or int(value) < lowest:
-        raise InputError(f"{name} must be an integer of at least {lowest}, got {value!r}")
-
-
-def _integers(name: str, values: object, lowest: int) -> list[int]:
-    if not isinstance(values, list) or not values:
-        raise InputError(f"{name} must be a list with one entry per level, got {values!r}")
-    for level, value in enumerate(values):
-        check_integer(f"{name}[{level}]", value, lowest)
-    return values

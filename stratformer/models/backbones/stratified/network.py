@@ -2,48 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from stratformer.errors import InputError
 from stratformer.geometry.builder import GeometryBuilder
-from stratformer.layers.block import WindowBlock
-from stratformer.layers.stem import Stem
+from stratformer.layers.stem import KernelPointConv, Stem
 from stratformer.layers.transitions import Down, Up
-from stratformer.layers.window_attention import WindowAttention
-from stratformer.models.backbones.stratified.layout import WindowLayout, check_integer, check_levels
-from stratformer.models.plugins import factory, plain
+from stratformer.models.backbones.interface import BackboneOutput, LevelFeatures, check_levels, with_geometry
+from stratformer.models.backbones.stratified.layout import WindowLayout
+from stratformer.models.heads.semantic import SemanticHead
+from stratformer.settings import Count, Fraction, Positive, Whole, checked
+from stratformer.slots import Slot
 from stratformer.structures.batch import PointBatch
 from stratformer.structures.hierarchy import Hierarchy, Level
 
-
-@dataclass
-class LevelFeatures:
-    """One level after the up path: `features` [n, channels], and `xyz`, `offsets` and `down` as in `Level`."""
-
-    features: Tensor
-    xyz: Tensor
-    offsets: Tensor
-    down: Tensor | None
-
-
-@dataclass
-class BackboneOutput:
-    """The levels, finest first, with rows in the model's own order; `order` and `inverse` are as in `Hierarchy`."""
-
-    levels: list[LevelFeatures]
-    order: Tensor
-    inverse: Tensor
-
-    def to_input_order(self, values: Tensor) -> Tensor:
-        """Rearrange [N, ...] values of level 0 to match the rows of the batch."""
-        return values.index_select(0, self.inverse)
+_PATTERNS = Slot("pattern")
+_ATTENTIONS = Slot("attention", {"window": "stratformer.layers:WindowAttention"}, "window")
+_BLOCKS = Slot("block", {"window": "stratformer.layers:WindowBlock"}, "window")
 
 
 class Stage(nn.Module):
@@ -87,50 +69,45 @@ class StratifiedBackbone(nn.Module):
         block: likewise, in place of `WindowBlock` and with its arguments.
     """
 
+    @checked
     def __init__(
         self,
-        in_channels: int,
-        voxel_size: float,
-        channels: Sequence[int],
-        depths: Sequence[int],
-        heads: Sequence[int],
+        in_channels: Count,
+        voxel_size: Positive,
+        channels: list[Count],
+        depths: list[Whole],
+        heads: list[Count],
         *,
-        window_voxels: float = 4,
-        bins_per_window: int = 16,
-        position_step: float | None = None,
-        sparse_key_scale: int = 8,
+        window_voxels: Positive = 4,
+        bins_per_window: Count = 16,
+        position_step: Positive | None = None,
+        sparse_key_scale: Whole = 8,
         level0_attention: bool = True,
-        norm: str = "batch",
-        point_mlp: int = 0,
-        drop_path: float = 0.0,
+        norm: Literal["batch", "layer"] = "batch",
+        point_mlp: Whole = 0,
+        drop_path: Annotated[Fraction, Field(lt=1)] = 0.0,
         activation_checkpointing: bool = False,
         pattern: Mapping[str, Any] | None = None,
         attention: Mapping[str, Any] | None = None,
         block: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        check_integer("in_channels", in_channels, lowest=1)
-        check_integer("point_mlp", point_mlp, lowest=0)
-        channels, depths, heads = check_levels(plain(channels), plain(depths), plain(heads))
-        if not isinstance(drop_path, int | float) or not 0 <= drop_path < 1:
-            raise InputError(f"drop_path must be at least 0 and below 1, got {drop_path!r}")
-        layout = WindowLayout(voxel_size, window_voxels, bins_per_window, position_step, sparse_key_scale)
+        check_levels(channels, depths, heads)
         if pattern is not None:  # Its positions are coordinates, so Swin's tables of whole steps do not apply.
-            layout = replace(layout, sparse_key_scale=1)
-        make_attention = WindowAttention if attention is None else factory(attention, "attention")
-        make_block = WindowBlock if block is None else factory(block, "block")
+            sparse_key_scale = 1
+        layout = WindowLayout(voxel_size, window_voxels, bins_per_window, position_step, sparse_key_scale)
 
-        def block_at(level: int, index: int) -> nn.Module:
-            size: dict[str, Any] = {"channels": channels[level], "heads": heads[level]}
+        def block_at(level: int, index: int) -> Any:
+            size = {"channels": channels[level], "heads": heads[level]}
             rate = drop_path * (sum(depths[:level]) + index) / max(sum(depths) - 1, 1)
-            return make_block(**size, attention=make_attention(**size, bins=layout.bins(level)), drop_path=rate)
+            mixer = _ATTENTIONS.build(attention or {}, **size, bins=layout.bins(level))
+            return _BLOCKS.build(block or {}, **size, attention=mixer, drop_path=rate)
 
         blocks = (depths[0] if level0_attention else 0, *depths[1:])
-        self.in_channels, self.voxel_size, self.channels = in_channels, voxel_size, tuple(channels)
+        self.voxel_size, self.channels, self.norm = voxel_size, tuple(channels), norm
         self.geometry_builder = GeometryBuilder(
-            voxel_size, window_voxels, blocks, layout.pattern() if pattern is None else factory(pattern, "pattern")()
+            voxel_size, window_voxels, blocks, layout.pattern() if pattern is None else _PATTERNS.build(pattern)
         )
-        self.norm = norm
         self.stem = Stem(in_channels, channels[0], voxel_size, not level0_attention, norm, point_mlp)
         self.stages = nn.ModuleList(
             Stage((block_at(level, index) for index in range(count)), activation_checkpointing)
@@ -159,18 +136,27 @@ class StratifiedBackbone(nn.Module):
         ]
         return BackboneOutput(results, geometry.order, geometry.inverse)
 
+    def semantic_head(self, num_classes: int) -> nn.Module:
+        return SemanticHead(self.channels[0], num_classes, self.norm)
+
+    def block_modules(self) -> Iterator[nn.Module]:
+        return self.stages.children()
+
+    def no_weight_decay(self) -> list[str]:
+        return [name for name, _ in self.named_parameters() if name.endswith("_table")]
+
+    def rescale(self, factor: float) -> None:
+        """Kernel points are lengths. All else is relative to the voxel."""
+        for module in self.stem.modules():
+            if isinstance(module, KernelPointConv):
+                module.kernel_points *= factor
+
     def _geometry(self, batch: PointBatch) -> Hierarchy:
-        if batch.features.shape[1] != self.in_channels:
-            raise InputError(f"the model takes {self.in_channels} features per point, got {batch.features.shape[1]}")
-        if batch.geometry is None:
-            return _build_geometry(self.geometry_builder, batch)
-        geometry, blocks = batch.geometry, self.geometry_builder.blocks
-        attended = [len(level.windows) > 0 for level in geometry.levels]
-        if geometry.order.shape[0] != batch.features.shape[0] or attended != [count > 0 for count in blocks]:
+        geometry = with_geometry(batch, self.geometry_builder).geometry
+        if (
+            not isinstance(geometry, Hierarchy)
+            or geometry.order.shape[0] != batch.features.shape[0]
+            or [len(level.windows) > 0 for level in geometry.levels] != [n > 0 for n in self.geometry_builder.blocks]
+        ):
             raise InputError("batch.geometry is that of another batch or model; use model.geometry_builder or None")
         return geometry
-
-
-@torch.compiler.disable
-def _build_geometry(builder: GeometryBuilder, batch: PointBatch) -> Hierarchy:
-    return builder(batch.xyz, batch.offsets)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from stratformer.errors import InputError
-from stratformer.models.backbones.stratified.layout import check_positive
 from stratformer.models.semantic import SemanticSegmenter
+from stratformer.settings import require
 
 # Parts of our names, and what the original calls them. Levels are renumbered separately.
 _SPELLINGS = (
@@ -71,7 +71,7 @@ def from_original_weights(
         "position_step": position_step,
         "sparse_key_scale": sparse_key_scale,
     }
-    check_positive("position_step", position_step)
+    require(position_step is not None, "position_step must be the width of a bin in metres, such as 0.01.")
     with torch.device("meta"):  # Wrong settings could ask for enormous tables.
         model = SemanticSegmenter(in_channels, weights.shape("classifier.3.weight")[0], settings | weights.levels())
     ours = model.state_dict()

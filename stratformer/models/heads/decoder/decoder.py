@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stratformer._settings import require
-from stratformer.models.backbones.stratified.network import BackboneOutput
+from stratformer.models.backbones.interface import BackboneOutput
 from stratformer.models.heads.decoder.layers import DecoderLayer, FourierPositions, Queries, mlp
 from stratformer.models.heads.decoder.masks import (
     VOTE_VOXELS,
@@ -23,6 +22,7 @@ from stratformer.models.heads.decoder.settings import DecoderSettings
 from stratformer.models.heads.decoder.visibility import keys_in_masks, used_peers
 from stratformer.ops.scenes import scene_of_rows
 from stratformer.ops.spatial.seeds import farthest_seeds
+from stratformer.settings import require
 from stratformer.structures.batch import PointBatch
 
 
@@ -57,7 +57,6 @@ class QueryDecoder(nn.Module):
     def __init__(self, channels: Sequence[int], num_things: int, voxel_size: float, settings: DecoderSettings) -> None:
         super().__init__()
         attended, width = list(channels[:0:-1]), settings.width
-        require(len(attended) > 0, "The query decoder needs a backbone with at least two levels.")
         require(
             settings.max_keys is None or len(settings.max_keys) == len(attended),
             f"max_keys is {settings.max_keys}, but needs one count for each of the {len(attended)} attended levels.",
@@ -99,6 +98,9 @@ class QueryDecoder(nn.Module):
         predictions = self._refine(queries, anchors, used, field, self._keys(pyramid, field))
         return Decoded(predictions, used, seeds, centres, segments)
 
+    def no_weight_decay(self) -> list[str]:
+        return [name for name, _ in self.named_parameters() if name.endswith("_table")]
+
     def _start(
         self, batch: PointBatch, features: Tensor, scene: Tensor, is_thing: Tensor
     ) -> tuple[Queries, Tensor, Tensor | None]:
@@ -129,11 +131,14 @@ class QueryDecoder(nn.Module):
         """The attended levels, coarsest first."""
         keys: list[_Keys] = []
         for level in pyramid.levels[1:]:
-            down = level.down
+            down, offsets = level.down, level.offsets.long()
+            require(down is not None, "The query decoder needs `down` in each LevelFeatures but the finest.")
             assert down is not None
-            if not keys:  # the finest field is in the batch's order, not the backbone's
-                down = torch.where(down >= 0, pyramid.order[down], -1).to(down.dtype)
-            field = field.pooled(down, level.offsets, scene_of_rows(level.offsets, level.xyz.shape[0]))
+            if not keys and pyramid.order is not None:  # the finest field is in the batch's order, not the backbone's
+                down = (
+                    torch.where(down >= 0, pyramid.order[down], -1) if down.ndim > 1 else pyramid.to_input_order(down)
+                )
+            field = field.pooled(down, offsets, scene_of_rows(offsets, level.xyz.shape[0]))
             encoded_xyz = self.positions(level.xyz, field.scene, level.offsets.shape[0] - 1)
             keys.insert(0, _Keys(level.features, encoded_xyz, field))
         return keys

@@ -55,11 +55,15 @@ class MaskField(NamedTuple):
         return (sums[..., :3] + anchors) / (sums[..., 3:] + 1)
 
     def pooled(self, down: Tensor, offsets: Tensor, scene: Tensor) -> MaskField:
-        """The field one level up, without gradient: the mean over the rows `down` [m, k], where -1 is none."""
-        present = (down >= 0).to(self.features.dtype)
-        weights = present / present.sum(1, keepdim=True)
-        votes = None if self.votes is None else neighbour_sum(self.votes.detach(), down, weights)
-        return MaskField(neighbour_sum(self.features.detach(), down, weights), votes, offsets, scene)
+        """The field one level up, without gradient: the mean over the rows of `down`, as in `LevelFeatures`."""
+
+        def mean(values: Tensor) -> Tensor:
+            if down.ndim == 1:
+                return reduce_rows(values.detach(), down.long(), scene.shape[0], "mean")
+            present = (down >= 0).to(self.features.dtype)
+            return neighbour_sum(values.detach(), down.int(), present / present.sum(1, keepdim=True))
+
+        return MaskField(mean(self.features), None if self.votes is None else mean(self.votes), offsets, scene)
 
 
 class QueryHeads(nn.Module):

@@ -1,13 +1,13 @@
 """The options of the query decoder."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Annotated, Literal
 
-from stratformer._settings import require, require_between, require_choice, require_counts
+from pydantic import Field
+
+from stratformer.settings import Count, Fraction, NonNegative, Positive, require, settings
 
 
-@dataclass
+@settings("decoder")
 class DecoderSettings:
     """The defaults learn from few scenes; configs/model/mask3d.yaml holds Mask3D's recipe.
 
@@ -32,33 +32,25 @@ class DecoderSettings:
         max_keys: in training, the most keys that a scene offers at each attended level, coarsest first.
     """
 
-    num_queries: int = 64
-    queries: str = "things"
+    num_queries: Count = 64
+    queries: Literal["things", "points", "learned"] = "things"
     seed_features: bool = True
     centre_votes: bool = True
     iou_scores: bool = True
-    width: int = 64
-    heads: int = 4
-    feedforward: int = 256
-    rounds: int = 1
+    width: Count = 64
+    heads: Count = 4
+    feedforward: Count = 256
+    rounds: Count = 1
     shared_rounds: bool = True
     level_embedding: bool = False
     pre_norm: bool = False
-    dropout: float = 0.0
-    position_voxels: float | None = 32.0
-    fourier_scale: float = 1.0
-    superpoints: str | None = None
-    max_keys: Sequence[int] | None = None
+    dropout: Annotated[Fraction, Field(lt=1)] = 0.0
+    position_voxels: Annotated[Positive, Field(ge=1)] | None = 32.0
+    fourier_scale: NonNegative = 1.0
+    superpoints: Literal["mean", "max"] | None = None
+    max_keys: list[Count] | None = None
 
     def __post_init__(self) -> None:
-        require_counts(num_queries=self.num_queries, rounds=self.rounds)
-        require_counts(width=self.width, heads=self.heads, feedforward=self.feedforward)
-        require_between(0, 0.99, dropout=self.dropout)
-        require_between(0, math.inf, fourier_scale=self.fourier_scale)
-        if self.position_voxels is not None:
-            require_between(1, math.inf, position_voxels=self.position_voxels)
-        require_choice("queries", self.queries, ("things", "points", "learned"))
-        require_choice("superpoints", self.superpoints, (None, "mean", "max"))
         require(
             self.width % self.heads == 0 and self.width % 2 == 0,
             f"The decoder's width {self.width} must be even and a multiple of its {self.heads} heads.",
@@ -67,9 +59,3 @@ class DecoderSettings:
             self.queries != "learned" or not (self.seed_features or self.centre_votes),
             "Learned queries have no seed: set the decoder's seed_features and centre_votes to false.",
         )
-        if self.max_keys is not None:
-            require(
-                isinstance(self.max_keys, Sequence) and all(isinstance(n, int) and n > 0 for n in self.max_keys),
-                f"max_keys must be a list with one positive count per attended level, got {self.max_keys!r}.",
-            )
-            self.max_keys = list(self.max_keys)

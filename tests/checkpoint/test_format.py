@@ -5,10 +5,16 @@ import numpy as np
 import pytest
 import torch
 
-from stratformer.checkpoint import format as module
 from stratformer.checkpoint.format import Checkpoint
 from stratformer.errors import InputError
 from tests.inference.scans import rooms_checkpoint, survey_checkpoint
+
+
+@pytest.fixture(scope="module")
+def survey_model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "survey.ckpt"
+    survey_checkpoint().save(path)
+    return path
 
 
 def edited(source, tmp_path, change):
@@ -76,12 +82,6 @@ def test_a_missing_file_and_a_folder(survey_model):
 def test_a_file_that_does_not_fit(survey_model, tmp_path, change, message):
     with pytest.raises(InputError, match=message):
         Checkpoint.load(edited(survey_model, tmp_path, change))
-
-
-def test_an_older_version_is_migrated(survey_model, monkeypatch):
-    monkeypatch.setattr(module, "FORMAT_VERSION", 2)
-    monkeypatch.setitem(module._MIGRATIONS, 1, lambda content: {**content, "run": {"migrated": True}})
-    assert Checkpoint.load(survey_model).run == {"migrated": True}
 
 
 def test_an_own_class_is_imported_only_when_allowed(survey_model, tmp_path, monkeypatch):

@@ -1,0 +1,77 @@
+"""From a config's `loss` and `instance_loss` sections to the criterion of a run.
+
+A loss is an `nn.Module` called as `loss(output, batch)`, which returns a scalar, or named scalars with the one to
+minimise under "loss". One that knows its own denominators also has `counts(batch)`, and gets their sums over all
+batches of a step as a third argument.
+"""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from stratformer.losses.semantic import SemanticLoss
+from stratformer.settings import reject_unknown, require
+from stratformer.slots import Slot
+from stratformer.structures.batch import PointBatch
+
+_LOSSES = Slot("loss", {"semantic": "stratformer.losses:SemanticLoss"}, "semantic")
+_INSTANCE_LOSSES = Slot("instance_loss", {"panoptic": "stratformer.losses:PanopticLoss"}, "panoptic")
+
+
+def build_loss(
+    section: Mapping[str, Any], instance_section: Mapping[str, Any] | None, class_names: Sequence[str]
+) -> nn.Module:
+    """The semantic loss, inside the instance loss if there is one. The result always has `counts`."""
+    accepted, inherited = (inspect.signature(loss).parameters for loss in (_LOSSES.locate(section), SemanticLoss))
+    # The config lays a user's loss over the built-in one, whose untouched settings it need not know.
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    settings = {
+        key: value
+        for key, value in section.items()
+        if open_ended or key in accepted or key not in inherited or value != inherited[key].default
+    }
+    if settings.get("class_weights") is not None:
+        settings["class_weights"] = _class_weights(settings["class_weights"], class_names)
+    loss = _with_counts(_LOSSES.build(settings))
+    return loss if instance_section is None else _with_counts(_INSTANCE_LOSSES.build(instance_section, semantic=loss))
+
+
+class _MeanOverPoints(nn.Module):
+    """Weighs a plain loss by its batch's share of the step's labelled points."""
+
+    def __init__(self, loss: nn.Module) -> None:
+        super().__init__()
+        self.loss = loss
+
+    def counts(self, batch: PointBatch) -> dict[str, Tensor]:
+        assert batch.labels is not None
+        return {"labelled_points": (batch.labels >= 0).sum().float()}
+
+    def forward(self, output: Any, batch: PointBatch, totals: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        result = self.loss(output, batch)
+        terms = result if isinstance(result, Mapping) else {"loss": result}
+        require(
+            isinstance(terms.get("loss"), Tensor) and all(term.ndim == 0 for term in terms.values()),
+            f'The loss {type(self.loss).__name__} must return a scalar tensor, or a dict of them with a "loss".',
+        )
+        share = self.counts(batch)["labelled_points"] / totals["labelled_points"].clamp_min(1)
+        return {name: share * term.where(share > 0, 0) for name, term in terms.items()}  # a mean of nothing is NaN
+
+
+def _with_counts(loss: nn.Module) -> nn.Module:
+    require(isinstance(loss, nn.Module), f"The loss {type(loss).__name__} must be a torch.nn.Module.")
+    return loss if hasattr(loss, "counts") else _MeanOverPoints(loss)
+
+
+def _class_weights(weights: Any, names: Sequence[str]) -> list[Any]:
+    if isinstance(weights, Mapping):
+        by_name = {str(name): weight for name, weight in weights.items()}
+        reject_unknown(by_name, names, "loss.class_weights")
+        return [by_name.get(name, 1.0) for name in names]
+    require(
+        isinstance(weights, list) and len(weights) == len(names),
+        f"loss.class_weights must be one number for each of {', '.join(names)}, not {weights!r}.",
+    )
+    return list(weights)
