@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 PACKAGE_LOG = logging.getLogger("stratformer")
 
+_SHOWN = ("stratformer", "hydra._internal.core_plugins", "hydra_plugins")
 # Advice from Lightning that does not apply to this loop.
 _IGNORED_WARNINGS = (
     ".*does not have many workers",
@@ -22,7 +23,9 @@ _IGNORED_WARNINGS = (
 def console() -> Iterator[logging.Handler]:
     """Print the package's log to stderr. Raise the level of the yielded handler to silence a rank."""
     handler = logging.StreamHandler(sys.stderr)
-    levels = {"stratformer": logging.INFO, "lightning.pytorch": logging.WARNING, "lightning.fabric": logging.WARNING}
+    levels = dict.fromkeys(_SHOWN, logging.INFO) | dict.fromkeys(
+        ("lightning.pytorch", "lightning.fabric"), logging.WARNING
+    )
     with warnings.catch_warnings(), ExitStack() as restore:
         for pattern in _IGNORED_WARNINGS:
             warnings.filterwarnings("ignore", pattern)
@@ -30,6 +33,8 @@ def console() -> Iterator[logging.Handler]:
             logger = logging.getLogger(name)
             restore.callback(logger.setLevel, logger.level)
             logger.setLevel(level)
-        PACKAGE_LOG.addHandler(handler)
-        restore.callback(PACKAGE_LOG.removeHandler, handler)
+        for logger in map(logging.getLogger, _SHOWN):
+            if not logger.handlers:
+                logger.addHandler(handler)
+                restore.callback(logger.removeHandler, handler)
         yield handler

@@ -29,7 +29,7 @@ from stratformer.training.run import resuming
 from stratformer.training.run.build import build_checkpoint, build_criterion, instantiate, locate
 from stratformer.training.run.console import console
 from stratformer.training.run.failures import explain_failures
-from stratformer.training.run.folder import RunFolder
+from stratformer.training.run.folder import RunFolder, default_folder
 from stratformer.training.run.provenance import provenance
 from stratformer.training.run.resources import cores_per_rank, default_threads, default_workers
 from stratformer.training.run.trainer import build_callbacks, build_plugin, build_trainer
@@ -62,8 +62,8 @@ class _Run:
         self.config = config
         self.settings = settings = Settings.from_config(config)
         self.trainer = build_trainer(config)
-        self.folder = RunFolder.choose(settings.run.run_dir, name, settings.run.resume)
-        if self.trainer.is_global_zero:
+        self.name, self.folder = name, RunFolder(settings.run.run_dir or ".")
+        if self.trainer.is_global_zero and settings.run.run_dir:
             self.folder.check(settings.run.resume)
         self.data = DataSetup(config["data"])
         torch.manual_seed(settings.run.seed)
@@ -84,6 +84,8 @@ class _Run:
         self.total_steps = settings.loop.max_steps or (settings.loop.max_epochs or 1) * self.steps_per_epoch
         self.checkpoint.statistics = self.samples.statistics
         self.identity = resuming.run_identity(self.config, trainer.world_size, self._data_summary())
+        if not settings.run.run_dir and (trainer.is_global_zero or settings.run.resume):
+            self.folder = RunFolder(default_folder(self.name, settings.run.resume))
         self.resumed = settings.run.resume and self.folder.last.exists()
         self.checkpoint.run = self._facts(self._choose_start())
         if trainer.is_global_zero:

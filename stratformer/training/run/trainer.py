@@ -2,20 +2,23 @@
 
 import inspect
 import os
+from pathlib import Path
 from typing import Any
 
 import hydra.utils
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
+from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from stratformer._files import atomic_path
 from stratformer._settings import reject_unknown, require_choice
+from stratformer.checkpoint.format import read_checkpoint_file
 from stratformer.errors import InputError
 from stratformer.training.ranks import launched_layout
 from stratformer.training.run.build import check_arguments, locate
-from stratformer.training.run.folder import AtomicCheckpointIO
 from stratformer.training.settings import Config, lightning_arguments
 
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")  # the "true" half precisions would round the coordinates too
@@ -118,3 +121,22 @@ def _check_outcome(trainer: Trainer, arguments: dict[str, Any]) -> None:
         raise InputError(f"trainer.strategy={arguments.get('strategy')} is not supported. Use ddp, or leave it out.")
     if arguments.get("sync_batchnorm") and strategy.root_device.type == "cpu":
         raise InputError("trainer.sync_batchnorm=true needs GPUs: torch has no synchronised BatchNorm for the CPU.")
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """Writes a checkpoint whole or not at all, and reads it weights-only."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        with atomic_path(path) as partial, partial.open("wb") as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:  # torch hides a full disk behind an error of its zip writer
+                if isinstance(error.__context__, OSError):
+                    raise OSError(f"Cannot write {path}: {error.__context__.strerror}.") from error
+                raise
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        return read_checkpoint_file(path)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        Path(path).unlink(missing_ok=True)

@@ -80,18 +80,13 @@ def start_run(address: Mapping[str, Any], folder: Path, mode: str | None, **opti
     return run
 
 
-def log_evaluation(
-    evaluation: Evaluation, run: Mapping[str, Any], run_dir: Path, split: str, mode: str | None = None
-) -> None:
-    """Log an evaluation as a job of its own in the W&B group of the training run that `run` describes.
-
-    A checkpoint that was not trained with W&B has no group, and nothing is logged. A failure is only a warning.
-    """
-    if not (address := run.get("wandb")):
-        return
-    address = {**address, "id": secrets.token_hex(4), "name": f"{address['name']}-{split}"}
+def log_evaluation(evaluation: Evaluation, folder: Path, split: str, group: str | None = None) -> None:
+    """Log an evaluation as a job of its own, where W&B's own variables say. A failure is only a warning."""
+    if isinstance(folder, Mapping):  # the old call
+        folder, split, group = split, group, (folder.get("wandb") or {}).get("group")
+    address = {"id": secrets.token_hex(4), "project": os.environ.get("WANDB_PROJECT", "stratformer"), "group": group}
     with Guard()("Logging to W&B"):
-        job = start_run(address, run_dir, mode, job_type="evaluation", config={"split": split, "run": dict(run)})
+        job = start_run(address, folder, None, job_type="evaluation", config={"split": split})
         try:
             job.log({**flat_scores(evaluation.scores(), split), **score_panels(evaluation, split)})
         finally:

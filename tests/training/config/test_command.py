@@ -1,16 +1,15 @@
 """Literal paths, experiment files and sweeps."""
 
 from importlib.resources import files
-from types import SimpleNamespace
 
 import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stratformer.cli._hydra import compose, expand_sweep
 from stratformer.cli.main import main
 from stratformer.errors import InputError
+from stratformer.training.config.command import compose
 from stratformer.training.settings import Settings
 
 PIECES = ["a", " ", ",", "[", "]", "{", "}", "(", "é", "'", '"', "=", "$", "${", "\\", "#", ":", "*", "~", "1", "_"]
@@ -25,17 +24,17 @@ def printed_config(capsys, *overrides):
 @given(st.lists(st.sampled_from(PIECES), min_size=4, max_size=12).map(lambda pieces: "x" + "".join(pieces)))
 def test_any_path_arrives_as_typed(path):
     config = compose("train", [f"data.root={path}", f"data.cache_dir={path}", f"run_dir={path}"])
-    assert config.data.root == config.data.cache_dir == config.run_dir == path
+    assert config["data"]["root"] == config["data"]["cache_dir"] == config["run_dir"] == path
 
 
 @pytest.mark.parametrize(("typed", "meant"), [("2024_01", "2024_01"), ("'a,b'", "a,b"), ("null", None)])
 def test_numbers_stay_text_and_hydras_quotes_and_null_work(typed, meant):
-    assert compose("train", [f"run_dir={typed}"]).run_dir == meant
+    assert compose("train", [f"run_dir={typed}"])["run_dir"] == meant
 
 
 def test_null_switches_a_group_off():
     config = compose("train", ["experiment=null", "logger=null"])
-    assert "logger" not in config and config.data.dataset.kind == "folder"
+    assert "logger" not in config and config["data"]["dataset"]["kind"] == "folder"
 
 
 def test_an_experiment_file_picks_groups_and_yields_to_the_command_line(tmp_path, capsys):
@@ -56,25 +55,6 @@ def test_a_broken_experiment_file_is_an_input_error(tmp_path, text):
     (tmp_path / "broken.yaml").write_text(text)
     with pytest.raises(InputError):
         compose("train", [f"experiment={tmp_path / 'broken.yaml'}"])
-
-
-def test_a_sweep_is_the_product_of_its_values_and_never_splits_a_path_or_list():
-    fixed = ["data.root=a,b", "optimizer.betas=[0.8,0.9]"]
-    runs = list(expand_sweep(["seed=range(2)", "+x=a,'b c'", *fixed]))
-    assert runs == [[f"seed={seed}", f"+x={x}", *fixed] for seed in (0, 1) for x in ("a", "'b c'")]
-
-
-def test_multirun_gives_each_run_a_folder_and_outlasts_a_failure(tmp_path, monkeypatch, capsys):
-    configs = []
-
-    def start(command):
-        configs.append(compose("train", command[command.index("train") + 1 :]))
-        return SimpleNamespace(wait=lambda: int(len(configs) == 1))
-
-    monkeypatch.setattr("stratformer.cli.train.subprocess", SimpleNamespace(Popen=start))
-    assert main(["train", "-m", "experiment=demo", "seed=1,2", f"run_dir={tmp_path}"]) == 1
-    assert [(config.seed, config.run_dir) for config in configs] == [(n + 1, str(tmp_path / str(n))) for n in (0, 1)]
-    assert "1 of 2 runs failed" in capsys.readouterr().err
 
 
 def test_the_wandb_sweep_file_names_real_settings(capsys):
