@@ -73,7 +73,8 @@ class Command:
         require(not sweeping, "Hydra's launchers and sweepers run only with --multirun. Add it.")
         outer = HydraConfig.instance().cfg
         try:
-            config.hydra.runtime.output_dir = folder = self._folder(config, "run")
+            folder = self._folder(config, "run")
+            config.hydra.runtime.output_dir = escaped(folder) if folder else "???"
             HydraConfig.instance().set_config(config)
             task = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
             return _resolved(task, folder)
@@ -86,8 +87,8 @@ class Command:
         """Run the picklable `task` for each job of a --multirun. A job's `run_dir` lies below the command's."""
         require(
             launched().world_size == 1,
-            "Every rank of the launcher would run the whole --multirun. Start it as one process, with trainer.devices=N "
-            "or hydra/launcher=submitit_slurm hydra.launcher.tasks_per_node=N.",
+            "Every rank of the launcher would run the whole --multirun. Start it as one process, with "
+            "trainer.devices=N or hydra/launcher=submitit_slurm hydra.launcher.tasks_per_node=N.",
         )
         config = self._load(RunMode.MULTIRUN)
         name = f"{self.name if self.config_name == 'train' else self.config_name}-sweep"

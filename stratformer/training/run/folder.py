@@ -38,9 +38,7 @@ class RunFolder:
             )
         if not (self.facts.is_file() and b'"backend"' in self.facts.read_bytes()):  # a run that ended before saving
             for file in (self.config, self.metrics, self.facts):
-                require(
-                    not file.exists(), f"{file} is no training run's and would be replaced. Choose another run_dir."
-                )
+                require(not file.exists(), f"{file} would be replaced, but no run wrote it. Choose another run_dir.")
 
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:
