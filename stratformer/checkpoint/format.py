@@ -117,10 +117,13 @@ def load_model(path: str | Path, allow_import: bool = False) -> Model:
 
 
 def read_description(path: str | Path, allow_import: bool = False) -> dict[str, Any]:
-    """Our part of a file as plain data, from which any part may be built: it has passed the import gate."""
+    """Our part of a file as plain data, which has passed the import gate.
+
+    Only scoring builds the metrics under "evaluation", so it asks for consent to those itself.
+    """
     content: dict[str, Any] = read_checkpoint_file(path)[_KEY]
     with naming(path):
-        require_consent(content, allow_import)
+        require_consent({**content, "evaluation": None}, allow_import)
     return content
 
 

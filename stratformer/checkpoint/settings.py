@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Literal
+from dataclasses import field
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -68,7 +69,9 @@ class EvaluationSettings:
     Attributes:
         protocol: the name of the passes over each tile.
         min_instance_points: smaller instances do not count toward AP.
+        metrics: the user's own metrics by name, each with its `_target_`.
     """
 
     protocol: Literal["single", "tta", "voting"] = "single"
     min_instance_points: Whole = 100
+    metrics: dict[str, dict[str, Any] | None] = field(default_factory=dict)

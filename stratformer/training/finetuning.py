@@ -44,7 +44,8 @@ def load_pretrained(target: Checkpoint, path: str, allow_import: bool = False) -
     settings = target.preprocessing.to_dict()
     with naming(path):
         consented = own_classes([target.model.arguments, settings, target.dataset])  # the run's config names these
-        require_consent([{TARGET: name} for name in own_classes(source) if name not in consented], allow_import)
+        needed = own_classes([source["model"], source["preprocessing"]])
+        require_consent([{TARGET: name} for name in needed if name not in consented], allow_import)
         classes, preprocessing = ClassMap.from_dict(source["classes"]), Preprocessing.from_dict(source["preprocessing"])
         class_rows = _class_rows(target, classes)
     ours, theirs = target.model.state_dict(), source["weights"]
