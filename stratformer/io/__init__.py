@@ -1,6 +1,14 @@
 """Reads and writes point-cloud files."""
 
-from stratformer.io.files import READABLE_SUFFIXES, WRITABLE_SUFFIXES, copy_cloud, open_cloud, read_cloud, write_cloud
+from stratformer.io.files import (
+    READABLE_SUFFIXES,
+    WRITABLE_SUFFIXES,
+    copy_cloud,
+    open_cloud,
+    output_name,
+    read_cloud,
+    write_cloud,
+)
 from stratformer.io.reader import CloudReader
 from stratformer.structures.cloud import PointCloud
 
@@ -11,6 +19,7 @@ __all__ = [
     "PointCloud",
     "copy_cloud",
     "open_cloud",
+    "output_name",
     "read_cloud",
     "write_cloud",
 ]

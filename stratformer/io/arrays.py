@@ -8,26 +8,28 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 
 from stratformer.errors import InputError
-from stratformer.io import records
+from stratformer.io import comments, records
 from stratformer.io.columns import Columns, coordinate_names, given_names, guess_names
 from stratformer.io.reader import CloudReader, MemoryReader, truncated
+from stratformer.io.source import SourceFile
 from stratformer.structures.cloud import Fields, PointCloud
 
 _POINT_ARRAYS = ("xyz", "points", "coord", "coords", "coordinates", "pos", "positions", "vertices")
 _MAX_DEFLATE_RATIO = 1032
+_COMMENTS = "comments"  # one string, with the CRS and the no-data values among its lines
 
 
 class _ArrayReader(MemoryReader):
     def _hold_table(self, table: np.ndarray, columns: Columns, others: dict[str, np.ndarray]) -> None:
         if table.dtype.names and table.ndim == 1:
             named = records.columns_of(table)
-        elif table.ndim == 2 and table.dtype.kind in "uif" and table.shape[1] <= 10_000:
+        elif table.ndim == 2 and table.dtype.kind in "uif":
+            records.check_field_count(table.shape[1])
             values = list(table.T.astype(table.dtype.newbyteorder("="), order="C"))
             names = given_names(columns) or guess_names(values, self.path)
             if len(names) != len(values):
@@ -39,15 +41,16 @@ class _ArrayReader(MemoryReader):
         self._hold_named(named | others)
 
     def _hold_named(self, named: dict[str, np.ndarray]) -> None:
+        records.check_field_count(len(named))
         self._xyz_names = coordinate_names(list(named)) or "xyz"
         self._hold_columns(named)
 
 
 class NpyReader(_ArrayReader):
-    def __init__(self, path: Path, columns: Columns = None) -> None:
-        super().__init__(path)
-        with _numpy_errors(), path.open("rb") as stream:
-            table = _read_array(stream, path.stat().st_size)
+    def __init__(self, file: SourceFile, columns: Columns = None) -> None:
+        super().__init__(file)
+        with _numpy_errors(), file.stream() as stream:
+            table = _read_array(stream, file.size)
         if columns is None and table.ndim == 2 and table.shape[0] == 3 and table.shape[1] > 16:
             raise InputError(f"its shape is {list(table.shape)}. Save the transpose, with a row per point.")
         self._hold_table(table, columns, {})
@@ -56,9 +59,12 @@ class NpyReader(_ArrayReader):
 class NpzReader(_ArrayReader):
     """`others` holds the arrays without a row per point, which a copy keeps."""
 
-    def __init__(self, path: Path, columns: Columns = None) -> None:
-        super().__init__(path)
-        arrays = _read_archive(path)
+    def __init__(self, file: SourceFile, columns: Columns = None) -> None:
+        super().__init__(file)
+        arrays = _read_archive(file)
+        if _COMMENTS in arrays and arrays[_COMMENTS].dtype.kind == "U" and not arrays[_COMMENTS].ndim:
+            self.comments = str(arrays.pop(_COMMENTS)).splitlines()
+            self.no_data = comments.no_data_in(self.comments)
         names = [*filter(None, map(Fields(arrays).spelling, _POINT_ARRAYS)), *(arrays if len(arrays) == 1 else ())]
         axes = coordinate_names(list(arrays))
         leading = arrays[axes[0]] if axes else arrays[names[0]] if names else None
@@ -71,20 +77,24 @@ class NpzReader(_ArrayReader):
             self._hold_named(fields)
         elif leading.shape[1:] == (3,) and leading.dtype.kind in "uif":
             self._xyz_dtype = leading.dtype
-            self._hold(PointCloud(fields.pop(names[0]), fields))
+            self.hold(PointCloud(fields.pop(names[0]), fields, crs=self.crs, no_data=self.no_data))
         else:
             self._hold_table(fields.pop(names[0]), columns, fields)
+
+    def _read_crs(self) -> Any:
+        return comments.crs_in(self.comments)
 
     def _extras(self) -> list[str]:
         return [f"the array {name!r}" for name in self.others]
 
 
-def _read_archive(path: Path) -> dict[str, np.ndarray]:
+def _read_archive(file: SourceFile) -> dict[str, np.ndarray]:
     arrays = {}
-    with _numpy_errors(), zipfile.ZipFile(path) as archive:
+    with _numpy_errors(), zipfile.ZipFile(file.stream()) as archive:
+        records.check_field_count(len(archive.infolist()))
         for entry in archive.infolist():
             with archive.open(entry) as stream:
-                size = min(entry.file_size, _MAX_DEFLATE_RATIO * path.stat().st_size)
+                size = min(entry.file_size, _MAX_DEFLATE_RATIO * file.size)
                 values = _read_array(stream, size)
             arrays[entry.filename.removesuffix(".npy")] = values.astype(values.dtype.newbyteorder("="), copy=False)
     return arrays
@@ -115,14 +125,14 @@ def _numpy_errors() -> Iterator[None]:
 
 def write_npy(stream: BinaryIO, source: CloudReader, chunks: Iterator[PointCloud]) -> None:
     """Writes a structured array, which keeps the names and types of the fields."""
-    cloud = PointCloud.concatenate(chunks)
+    cloud = _joined(chunks)
     columns = records.coordinate_columns(cloud, source._xyz_dtype) | dict(cloud.fields)
     _write_array(stream, records.records_of(columns))
 
 
 def write_npz(stream: BinaryIO, source: CloudReader, chunks: Iterator[PointCloud]) -> None:
     """Writes ``xyz`` and an array per field. An .npz source keeps its names and other arrays."""
-    cloud = PointCloud.concatenate(chunks)
+    cloud = _joined(chunks)
     template = source if isinstance(source, NpzReader) else None
     name = template.xyz_name if template else "xyz"
     if name is None:
@@ -130,10 +140,21 @@ def write_npz(stream: BinaryIO, source: CloudReader, chunks: Iterator[PointCloud
     else:
         coordinates = {name: cloud.xyz.astype(source._xyz_dtype)}
     records.check_unique([*coordinates, *cloud.fields])
+    remarks = "\n".join(comments.comments_for(source, cloud.no_data))
+    others = ({_COMMENTS: np.array(remarks)} if remarks else {}) | (template.others if template else {})
     with zipfile.ZipFile(stream, "w") as archive:
-        for key, values in ((template.others if template else {}) | coordinates | dict(cloud.fields)).items():
+        for key, values in (others | coordinates | dict(cloud.fields)).items():
             with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
                 _write_array(entry, values)
+
+
+def _joined(chunks: Iterator[PointCloud]) -> PointCloud:
+    """Long cells of a text file are held as Python strings, which would be pickled."""
+    cloud = PointCloud.concatenate(chunks)
+    for name, values in cloud.fields.items():
+        if values.dtype == object and all(isinstance(value, str) for value in values.flat):
+            cloud.fields[name] = values.astype(str)
+    return cloud
 
 
 def _write_array(stream: IO[bytes], values: np.ndarray) -> None:

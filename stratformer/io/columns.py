@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from stratformer.errors import InputError
-from stratformer.io.records import check_unique
+from stratformer.io.records import check_field_count, check_unique
 from stratformer.structures.cloud import CHANNELS, field_key
 
 Columns = str | Sequence[str] | None
@@ -34,6 +34,7 @@ def given_names(columns: Columns) -> list[str] | None:
     if columns is None:
         return None
     names = re.split(r"[\s,;]+", columns.strip()) if isinstance(columns, str) else list(columns)
+    check_field_count(len(names))
     check_unique(names)
     if coordinate_names(names) is None:
         raise InputError(f"the columns {' '.join(names)!r} must include x, y and z.")
@@ -52,7 +53,7 @@ def mentions_axis(names: Sequence[str]) -> bool:
 
 
 def _axis_key(name: str) -> str:
-    key = field_key(_UNIT.sub("", name))
+    key = field_key(_UNIT.sub("", name[:100]))
     match = _AXIS_IN_WORD.fullmatch(key)
     return (match[1] or match[2]) if match else key
 
@@ -61,7 +62,7 @@ def guess_names(columns: Sequence[np.ndarray], path: Path) -> list[str]:
     """x, y, z and what else the values leave no doubt about. The rest are ``column_4`` and so on, with a warning."""
     if len(columns) < 3:
         raise InputError(f"it has {len(columns)} columns, but points need x, y and z.")
-    if len(columns) > 3 and _counts_rows(columns[0]):
+    if len(columns) > 3 and counts_rows(columns[0]):
         raise InputError(f"its first column counts 1, 2, 3, ..., so it may be a point number or x. {HOW_TO_NAME}")
     names = ["x", "y", "z", *_known_layout(columns[3:], is_pts=path.suffix.lower() == ".pts")]
     unnamed = [f"column_{index + 1}" for index in range(len(names), len(columns))]
@@ -91,7 +92,7 @@ def _known_layout(rest: Sequence[np.ndarray], is_pts: bool) -> list[str]:
     return names
 
 
-def _counts_rows(column: np.ndarray) -> bool:
+def counts_rows(column: np.ndarray) -> bool:
     return column.dtype.kind in "uif" and len(column) > 2 and bool((np.diff(column) == 1).all())
 
 

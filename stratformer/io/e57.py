@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stratformer.errors import InputError
 from stratformer.io.reader import CHUNK_POINTS, CloudReader, truncated
-from stratformer.structures.cloud import PointCloud
+from stratformer.io.source import SourceFile
+from stratformer.structures.cloud import CHANNELS, STORED_PREFIX, PointCloud, parse_crs
 
 try:
     from pye57 import libe57
@@ -24,9 +24,15 @@ _SYSTEMS = {
     "spherical": ("sphericalRange", "sphericalAzimuth", "sphericalElevation"),
 }
 _NORMALS = ("nor:normalX", "nor:normalY", "nor:normalZ")
-_NAMES = dict(
-    zip(("colorRed", "colorGreen", "colorBlue", *_NORMALS), ("red", "green", "blue", "nx", "ny", "nz"), strict=True)
-)
+_COLOURS = ("colorRed", "colorGreen", "colorBlue")
+_NAMES = dict(zip((*_COLOURS, *_NORMALS), (*CHANNELS, "nx", "ny", "nz"), strict=True))
+_VOIDED_BY = {
+    **dict.fromkeys(_COLOURS, "isColorInvalid"),
+    "intensity": "isIntensityInvalid",
+    "timeStamp": "isTimeStampInvalid",
+}
+_RETURNS = ("returnIndex", "returnCount")
+_METRES = 'LOCAL_CS["E57",UNIT["metre",1]]'  # the standard allows no other unit
 
 
 class _Scan(NamedTuple):
@@ -34,61 +40,110 @@ class _Scan(NamedTuple):
     system: str
     flag: str | None  # the field that marks invalid points
     fields: dict[str, np.dtype]
+    limits: dict[str, tuple[float, float]]  # of the values that the sensor can give for colour and intensity
     rotation: np.ndarray
     translation: np.ndarray
 
 
 class E57Reader(CloudReader):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    """libE57 opens files by name and allows one pass at a time, so each pass opens the file anew and checks it."""
+
+    def __init__(self, file: SourceFile) -> None:
+        super().__init__(file)
         if libe57 is None:
             raise InputError("E57 files need the package pye57. Install it with: pip install pye57")
         with self._open() as image:
-            self._scans = [_describe(node) for node in _scan_nodes(image)]
-            promised, size = sum(scan.rows for scan in self._scans), path.stat().st_size
-            if promised > 8 * size:
-                raise truncated(f"{promised:,} points", f"{size:,} bytes")
+            root, self._scans = image.root(), [_describe(node) for node in _scan_nodes(image)]
+            self._photos = len(root["images2D"]) if root.isDefined("images2D") else 0
+            self._stated_crs = (
+                root["coordinateMetadata"].value().strip() if root.isDefined("coordinateMetadata") else ""
+            )
+            promised = sum(scan.rows for scan in self._scans)
+            if promised > 8 * file.size:
+                raise truncated(f"{promised:,} points", f"{file.size:,} bytes")
             self.num_points = sum(map(_count_valid, [image] * len(self._scans), _scan_nodes(image), self._scans))
-        self._dtypes: dict[str, np.dtype] = {}
-        for name in dict.fromkeys(name for scan in self._scans for name in scan.fields):
-            # A field that a scan lacks is NaN there.
-            self._dtypes[name] = np.result_type(*(scan.fields.get(name, np.float32) for scan in self._scans))
+        names = dict.fromkeys(name for scan in self._scans for name in scan.fields)
+        self._has_returns = any(name in names for name in _RETURNS)
+        self._dtypes = {name: self._common_dtype(name) for name in names if name not in _RETURNS}
+        if "rowIndex" in names:
+            self._least_filler_rows = 2
+        colour_limits = {scan.limits[name] for scan in self._scans for name in _COLOURS if name in scan.limits}
+        self._rescaled = (
+            {"intensity": 1.0} if len({scan.limits.get("intensity") for scan in self._scans} - {None}) > 1 else {}
+        )
+        if colour_limits in ({(0, 1)}, {(0, 255)}, {(0, 65535)}):
+            self._colour_scale = float(colour_limits.pop()[1])
+        elif colour_limits:
+            self._colour_scale = 65535.0
+            self._rescaled |= dict.fromkeys(_COLOURS, 65535.0)
+
+    def _common_dtype(self, name: str) -> np.dtype:
+        """A field is NaN where a scan lacks it or flags it as invalid."""
+        voided = any(_VOIDED_BY.get(name) in scan.fields for scan in self._scans)
+        return np.result_type(*(scan.fields.get(name, np.float32) for scan in self._scans), *[np.float32] * voided)
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
         try:
             image = libe57.ImageFile(str(self.path), "r")
             try:
+                self.file.check_unchanged()
                 yield image
             finally:
                 image.close()
         except (libe57.E57Exception, UnicodeDecodeError) as error:
+            self.file.check_unchanged()
             reason = str(error).strip().partition("\n")[0]
             raise InputError(f"it is truncated or damaged ({reason}). Copy or export it again.") from error
 
     def _chunks(self, size: int) -> Iterator[PointCloud]:
         if not self.num_points:
-            yield self._chunk(np.empty((0, 3)), {}, 0)
+            yield self._chunk(np.empty((0, 3)), {name: np.empty(0, dtype) for name, dtype in self._dtypes.items()})
             return
         with self._open() as image:
             for index, (node, scan) in enumerate(zip(_scan_nodes(image), self._scans, strict=True)):
                 names = [*_SYSTEMS[scan.system], *scan.fields, *filter(None, [scan.flag])]
                 for block in _blocks(image, node, names, min(size, scan.rows)):
                     valid = block[scan.flag] == 0 if scan.flag else slice(None)
-                    xyz, fields = _posed(scan, {name: values[valid] for name, values in block.items()})
+                    xyz, values = _posed(scan, {name: values[valid] for name, values in block.items()})
                     if len(xyz):
-                        yield self._chunk(xyz, fields, index)
+                        yield self._chunk(xyz, self._fields(values, len(xyz), index))
 
-    def _chunk(self, xyz: np.ndarray, values: Mapping[str, np.ndarray], scan_index: int) -> PointCloud:
-        fields = {
-            _NAMES.get(name, name): values[name].astype(dtype)
-            if name in values
-            else np.full(len(xyz), np.nan).astype(dtype)
-            for name, dtype in self._dtypes.items()
-        }
+    def _fields(self, block: Mapping[str, np.ndarray], count: int, scan_index: int) -> dict[str, np.ndarray]:
+        fields = {}
+        for name, dtype in self._dtypes.items():
+            values = np.where(block.get(_VOIDED_BY.get(name, ""), 0), np.nan, block.get(name, np.full(count, np.nan)))
+            if name in self._rescaled:
+                low, high = self._scans[scan_index].limits.get(name, (0, 1))
+                if name == "intensity":
+                    fields[STORED_PREFIX + name] = values.astype(dtype)
+                values = (values - low) * (self._rescaled[name] / (high - low or 1))
+                if name == "intensity" or dtype.kind == "f":
+                    dtype = np.dtype(np.float32)
+                else:
+                    values, dtype = np.clip(np.round(values), 0, 65535), np.dtype(np.uint16)
+            fields[_NAMES.get(name, name)] = values.astype(dtype)
+        if self._has_returns:
+            number = block.get("returnIndex", np.zeros(count)) + 1
+            fields["return_number"] = np.clip(number, 1, 255).astype(np.uint8)
+            fields["number_of_returns"] = np.clip(block.get("returnCount", number), 1, 255).astype(np.uint8)
         if len(self._scans) > 1:
-            fields["scan_index"] = np.full(len(xyz), scan_index, np.int32)
-        return PointCloud(xyz, fields, colour_scale=self._find_colour_scale)
+            fields["scan_index"] = np.full(count, scan_index, np.int32)
+        return fields
+
+    def _at_origin(self, chunk: PointCloud) -> np.ndarray:
+        """A pose has moved the 0, 0, 0 of its scan to the scanner's position."""
+        index = chunk.fields["scan_index"][0] if "scan_index" in chunk.fields else 0
+        return (chunk.xyz == (self._scans[index].translation if self._scans else 0)).all(axis=1)
+
+    def _read_crs(self) -> Any:
+        with suppress(InputError):  # the entry is often free text
+            return parse_crs(self._stated_crs or _METRES)
+        return parse_crs(_METRES)
+
+    def _extras(self) -> list[str]:
+        poses = any(scan.translation.any() or (scan.rotation != np.eye(3)).any() for scan in self._scans)
+        return [f"the photos ({self._photos})"] * bool(self._photos) + ["the scanner positions"] * poses
 
 
 def _scan_nodes(image: Any) -> list[Any]:
@@ -107,7 +162,27 @@ def _describe(node: Any) -> _Scan:
     fields = {name: dtype for name, dtype in dtypes.items() if dtype is not None}
     rotation = _rotation_matrix(_pose_part(node, "rotation", {"w": 1.0, "x": 0.0, "y": 0.0, "z": 0.0}))
     translation = _pose_part(node, "translation", dict.fromkeys("xyz", 0.0))
-    return _Scan(node["points"].childCount(), system, flag if flag in names else None, fields, rotation, translation)
+    limits = {
+        name: found for name in (*_COLOURS, "intensity") if name in fields and (found := _limits(node, prototype, name))
+    }
+    rows = node["points"].childCount()
+    return _Scan(rows, system, flag if flag in names else None, fields, limits, rotation, translation)
+
+
+def _limits(scan: Any, prototype: Any, name: str) -> tuple[float, float] | None:
+    """As the scan states them, or else as the field's type does."""
+    group, ends = "intensityLimits" if name == "intensity" else "colorLimits", (f"{name}Minimum", f"{name}Maximum")
+    if scan.isDefined(group) and all(map(scan[group].isDefined, ends)):
+        nodes = [scan[group][end] for end in ends]
+        low, high = (
+            node.scaledValue() if isinstance(node, libe57.ScaledIntegerNode) else node.value() for node in nodes
+        )
+        if low < high:
+            return low, high
+    node = get_node(prototype, name)
+    scaled = isinstance(node, libe57.ScaledIntegerNode)
+    low, high = (node.scaledMinimum(), node.scaledMaximum()) if scaled else (node.minimum(), node.maximum())
+    return (low, high) if 0 < high - low <= 65535 else None
 
 
 def _dtype(node: Any) -> np.dtype | None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import shutil
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,18 +16,20 @@ import numpy as np
 from stratformer._files import atomic_path
 from stratformer.errors import InputError
 from stratformer.io.arrays import NpyReader, NpzReader, write_npy, write_npz
+from stratformer.io.changes import Changes, NewFields
+from stratformer.io.comments import free_text
 from stratformer.io.e57 import E57Reader
 from stratformer.io.kitti import KittiReader, write_kitti
-from stratformer.io.las import LasReader
-from stratformer.io.las_writer import copy_las, write_las
+from stratformer.io.las.reader import LasReader
+from stratformer.io.las.writer import copy_las, write_las
 from stratformer.io.pcd import PcdReader, write_pcd
 from stratformer.io.ply import PlyReader, write_ply
-from stratformer.io.reader import CloudReader, MemoryReader, naming_file
+from stratformer.io.reader import CloudReader, MemoryReader, check_name, naming_file
 from stratformer.io.records import fits
-from stratformer.io.text import TextReader, write_text
-from stratformer.structures.cloud import Fields, PointCloud
-
-NewFields = Callable[[PointCloud, slice], Mapping[str, np.ndarray]]
+from stratformer.io.source import SourceFile
+from stratformer.io.text.reader import TextReader
+from stratformer.io.text.writer import copy_text, write_text
+from stratformer.structures.cloud import PointCloud
 
 _READERS: dict[str, type[CloudReader]] = {
     ".las": LasReader,
@@ -46,7 +49,7 @@ WRITABLE_SUFFIXES = tuple(suffix for suffix in _READERS if suffix not in (".e57"
 
 
 def open_cloud(path: str | os.PathLike[str], *, columns: str | Sequence[str] | None = None) -> CloudReader:
-    """Checks a file and returns a reader of its chunks. LAS, LAZ, E57, .bin and binary PLY and PCD are streamed.
+    """Checks a file and returns a reader of its chunks, which holds it open until the end of a `with` block.
 
     Args:
         path: a file with one of `READABLE_SUFFIXES`.
@@ -62,26 +65,39 @@ def open_cloud(path: str | os.PathLike[str], *, columns: str | Sequence[str] | N
             raise InputError(f"its extension is none of {', '.join(READABLE_SUFFIXES)}.")
         if not os.access(path, os.R_OK):
             raise InputError("permission denied.")
-        if not path.stat().st_size:
+        file = SourceFile(path)
+        if not file.size:
             raise InputError("the file is empty.")
-        if issubclass(reader, TextReader | KittiReader | NpyReader | NpzReader):
-            return reader(path, columns)
-        return reader(path)
+        try:
+            if issubclass(reader, TextReader | KittiReader | NpyReader | NpzReader):
+                return reader(file, columns)
+            return reader(file)
+        finally:
+            file.check_unedited()
 
 
 def read_cloud(path: str | os.PathLike[str], *, columns: str | Sequence[str] | None = None) -> PointCloud:
     """Reads a whole file. The arguments are those of `open_cloud`."""
-    return open_cloud(path, columns=columns).read()
+    with open_cloud(path, columns=columns) as reader:
+        return reader.read()
+
+
+def output_name(path: Path) -> Path:
+    """The name for a labelled copy: COPC becomes plain LAZ, and a format that cannot take new fields becomes PLY."""
+    if path.name.lower().endswith(".copc.laz"):
+        return path.with_name(path.name[: -len(".copc.laz")] + path.suffix)
+    return path if path.suffix.lower() in WRITABLE_SUFFIXES else path.with_suffix(".ply")
 
 
 def write_cloud(path: str | os.PathLike[str], cloud: PointCloud) -> None:
     """Writes a cloud with all its fields, atomically, in the format of the extension."""
     path = Path(path)
-    source = MemoryReader(path, cloud)
+    source = MemoryReader(SourceFile(path))
+    source.hold(cloud)
     if fits(cloud.xyz, np.float32):
         source._xyz_dtype = np.dtype(np.float32)
     with _output(path) as stream:
-        _write(stream, path.suffix.lower(), source, iter([cloud.with_fields(cloud.fields)]))
+        _write(stream, path.suffix.lower(), source, Changes(source, None), None)
 
 
 def copy_cloud(
@@ -90,11 +106,14 @@ def copy_cloud(
     fields: Mapping[str, np.ndarray] | NewFields | None = None,
     *,
     remove: Collection[str] = (),
+    note: str | None = None,
+    before_replace: Callable[[Path], object] | None = None,
 ) -> None:
     """Copies a file chunk by chunk with fields added or replaced, atomically. `destination` may be the source.
 
     Every row and field is kept. Within one format, so is everything else: mesh faces and comments; LAS's stored
-    coordinates, flags, CRS and records. A warning names what another format cannot take along.
+    coordinates, flags, records and waveforms; each cell of a text file as typed. A warning names what another format
+    cannot take along. Nothing is written if the source has changed since it was opened.
 
     Args:
         source: a file or its reader.
@@ -102,70 +121,74 @@ def copy_cloud(
         fields: arrays with a row per point (memory maps will do), or a function ``(chunk, rows) -> arrays`` that is
             called in file order with each chunk and its slice of the file's rows. A field replaces the one of its name.
         remove: fields to leave out where present. The standard dimensions of LAS stay.
+        note: text for a record in a LAS or LAZ copy, which a reader gives as `note`. By default the source's stays.
+        before_replace: called with the finished file before it takes its place. It may raise to prevent that.
     """
-    reader = source if isinstance(source, CloudReader) else open_cloud(source)
-    destination = Path(destination)
-    suffix = destination.suffix.lower()
-    new_fields = _checked(fields if callable(fields) else _sliced(fields or {}, reader.num_points))
-    with _output(destination) as stream:
-        same_format = _READERS[suffix] is type(reader)
-        if not same_format and (extras := reader._extras()):
-            warnings.warn(f"{destination} cannot hold {' and '.join(extras)} of {reader.path}.", stacklevel=2)
-        if same_format and isinstance(reader, LasReader):
-            copy_las(stream, reader, new_fields, remove, compress=suffix == ".laz")
-        else:
-            _write(stream, suffix, reader, _changed_chunks(reader, new_fields, remove))
+    with ExitStack() as stack:
+        reader = source if isinstance(source, CloudReader) else stack.enter_context(open_cloud(source))
+        destination = Path(destination)
+        suffix, changes = destination.suffix.lower(), Changes(reader, fields, remove)
+        reader.check_copyable(destination)
+
+        def finish(partial: Path) -> None:
+            _copy_waveforms(reader, destination)
+            reader.check_unchanged()
+            if before_replace:
+                before_replace(partial)
+            if os.name == "nt":  # where an open file cannot be replaced
+                reader.file.close()
+
+        with _output(destination, finish) as stream:
+            if isinstance(reader, LasReader) and _READERS[suffix] is LasReader:
+                copy_las(stream, reader, changes, suffix == ".laz", note)
+            elif isinstance(reader, TextReader) and _READERS[suffix] is TextReader:
+                copy_text(stream, reader, changes, suffix)
+            else:
+                _write(stream, suffix, reader, changes, note)
+        if _READERS[suffix] is not type(reader) and (lost := _left_behind(reader, suffix)):
+            warnings.warn(f"{destination} cannot hold these parts of {reader.path}: {', '.join(lost)}.", stacklevel=2)
+
+
+def _left_behind(source: CloudReader, suffix: str) -> list[str]:
+    held = {
+        "the coordinate reference system": source.crs and source.crs.name != "E57",
+        "the no-data declarations": source.no_data,
+    }
+    parts = [name for name, is_held in held.items() if is_held]
+    if suffix in (".ply", ".pcd"):
+        parts = [f"{part} (but for a comment)" for part in parts]
+    elif suffix in (".las", ".laz", ".npz"):
+        parts = []
+    elif free_text(source.comments):
+        parts.append("the comments")
+    return parts + source._extras()
+
+
+def _copy_waveforms(source: CloudReader, destination: Path) -> None:
+    waveforms = source.waveform_file() if isinstance(source, LasReader) else None
+    if waveforms and _READERS[destination.suffix.lower()] is LasReader:
+        target = destination.with_suffix(waveforms.suffix)
+        if not (target.exists() and target.samefile(waveforms)):
+            with atomic_path(target) as partial:
+                shutil.copyfile(waveforms, partial)
 
 
 @contextmanager
-def _output(path: Path) -> Iterator[BinaryIO]:
-    with naming_file(path, "write"):
-        if path.suffix.lower() not in (*WRITABLE_SUFFIXES, ".bin"):
-            raise InputError(f"its extension is none of {', '.join(WRITABLE_SUFFIXES)}.")
-        try:
-            with atomic_path(path) as temporary, temporary.open("wb") as stream:
-                yield stream
-        except lazrs.LazrsError as error:  # lazrs hides the OSError of a failed write
-            raise OSError(f"Cannot write {path}: {error}. Is the disk full?") from error
+def _output(path: Path, before_replace: Callable[[Path], object] | None = None) -> Iterator[BinaryIO]:
+    check_name(path)
+    if path.suffix.lower() not in (*WRITABLE_SUFFIXES, ".bin"):
+        raise InputError(f"Cannot write {path}: its extension is none of {', '.join(WRITABLE_SUFFIXES)}.")
+    try:
+        with atomic_path(path, before_replace) as partial, naming_file(path, "write"), partial.open("wb") as stream:
+            yield stream
+    except lazrs.LazrsError as error:  # lazrs hides the OSError of a failed write
+        raise OSError(f"Cannot write {path}: {error}. Is the disk full?") from error
 
 
-def _write(stream: BinaryIO, suffix: str, source: CloudReader, chunks: Iterator[PointCloud]) -> None:
+def _write(stream: BinaryIO, suffix: str, source: CloudReader, changes: Changes, note: str | None) -> None:
     if suffix in (".las", ".laz"):
-        write_las(stream, PointCloud.concatenate(chunks), compress=suffix == ".laz")
+        write_las(stream, source, changes, suffix == ".laz", note)
     elif suffix in _WRITERS:
-        _WRITERS[suffix](stream, source, chunks)
+        _WRITERS[suffix](stream, source, changes.chunks())
     else:
-        write_text(stream, source, chunks, suffix)
-
-
-def _sliced(fields: Mapping[str, np.ndarray], num_points: int) -> NewFields:
-    for name, values in fields.items():
-        if len(values) != num_points:
-            raise InputError(f"Field {name!r} has {len(values):,} rows, but the file has {num_points:,} points.")
-    return lambda _chunk, rows: {name: values[rows] for name, values in fields.items()}
-
-
-def _checked(new_fields: NewFields) -> NewFields:
-    """Insists on the same names and types for every chunk, since the header is written from the first."""
-    layouts = set()
-
-    def checked(chunk: PointCloud, rows: slice) -> Fields:
-        fields = chunk.with_fields(new_fields(chunk, rows)).fields
-        layouts.add(tuple((name, values.dtype.name, values.shape[1:]) for name, values in fields.items()))
-        if len(layouts) > 1:
-            raise InputError(f"the new fields must have the same names and types in every chunk, not {layouts}.")
-        return fields
-
-    return checked
-
-
-def _changed_chunks(reader: CloudReader, new_fields: NewFields, remove: Collection[str]) -> Iterator[PointCloud]:
-    start = 0
-    for chunk in reader.chunks():
-        added = new_fields(chunk, slice(start, start + len(chunk)))
-        fields = Fields(chunk.fields)
-        for name in remove:
-            fields.pop(name, None)
-        fields.update(added)
-        yield chunk.with_fields(fields)
-        start += len(chunk)
+        write_text(stream, source, changes.chunks(), suffix)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -12,18 +12,20 @@ from stratformer.errors import InputError
 from stratformer.io import records
 from stratformer.io.columns import Columns, coordinate_names, given_names
 from stratformer.io.reader import CloudReader
+from stratformer.io.source import SourceFile
 from stratformer.structures.cloud import PointCloud, field_key
 
 _OTHER_LAYOUT = "For another layout, name its float32 columns: --columns 'x y z intensity ring', or columns= in Python."
+_OTHER_WIDTHS = (3, *range(5, 17))
 
 
 class KittiReader(CloudReader):
-    def __init__(self, path: Path, columns: Columns = None) -> None:
-        super().__init__(path)
+    def __init__(self, file: SourceFile, columns: Columns = None) -> None:
+        super().__init__(file)
         names = given_names(columns) or ["x", "y", "z", "intensity"]
         self._xyz_names = coordinate_names(names) or ()
         self._dtype = np.dtype([(name, "<f4") for name in names])
-        self.num_points, rest = divmod(path.stat().st_size, self._dtype.itemsize)
+        self.num_points, rest = divmod(file.size, self._dtype.itemsize)
         if rest:
             raise InputError(
                 f"its size is no multiple of {self._dtype.itemsize} bytes, so it is truncated or does not hold "
@@ -33,15 +35,34 @@ class KittiReader(CloudReader):
             self._check_layout()
 
     def _check_layout(self) -> None:
-        """Other layouts (nuScenes has five columns) put coordinates where the intensity should be."""
-        intensity = records.read_binary(self.path, 0, self._dtype, slice(0, min(self.num_points, 10_000)))["intensity"]
+        """Nothing in the file gives its width, but in a wrong one each column mixes several quantities."""
+        values = np.frombuffer(self.file.read(0, 2_000 * self._dtype.itemsize * 3), "<f4")
         with np.errstate(invalid="ignore"):
-            if ((intensity < 0) | (intensity > 65535)).mean() > 0.05:
-                raise InputError(f"its fourth column is not like an intensity, so it is not KITTI's. {_OTHER_LAYOUT}")
+            if not ((values[3::4] < 0) | (values[3::4] > 65535)).mean() <= 0.05:
+                raise InputError(f"its layout is doubtful: the fourth column is not like an intensity. {_OTHER_LAYOUT}")
+        widths = [width for width in _OTHER_WIDTHS if self.file.size % (4 * width) == 0]
+        if likelier := [width for width in widths if _repeats_every(width, values)]:
+            raise InputError(f"its layout is doubtful: it seems to have {likelier[0]} columns, not 4. {_OTHER_LAYOUT}")
 
     def _chunks(self, size: int) -> Iterator[PointCloud]:
         for rows in self._spans(size):
-            yield self._from_columns(records.columns_of(records.read_binary(self.path, 0, self._dtype, rows)))
+            yield self._from_columns(records.columns_of(records.read_binary(self.file, 0, self._dtype, rows)))
+
+
+def _repeats_every(width: int, values: np.ndarray) -> bool:
+    """Whether the rows of four differ by their place in a cycle that rows of `width` would cause.
+
+    That is an analysis of variance on ranks. A regular scan pattern can give a true KITTI file such a cycle too, so
+    the other width must also explain the values better than four does.
+    """
+    ranks = np.unique(values.view("<i4"), return_inverse=True)[1].astype(np.float64)
+    cycle = math.lcm(4, width)
+    table = ranks[: len(ranks) // cycle * cycle].reshape(-1, cycle)
+    if len(table) < 4:
+        return False
+    within, by_four, by_width = (table.reshape(-1, columns).var(axis=0).mean() for columns in (cycle, 4, width))
+    expected = within * (cycle - 4) / table.size  # what chance alone would explain
+    return bool(by_four - within > 5 * expected + 0.01 * within and by_width - within < (by_four - within) / 2)
 
 
 def write_kitti(stream: BinaryIO, _source: CloudReader, chunks: Iterator[PointCloud]) -> None:

@@ -1,19 +1,20 @@
-"""PLY: ASCII and both byte orders. Binary vertices are streamed; faces and other elements are copied, not decoded."""
+"""PLY: ASCII and both byte orders. Vertices are streamed; faces and other elements are copied, not decoded."""
 
 from __future__ import annotations
 
-import mmap
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from stratformer.errors import InputError
-from stratformer.io import records
+from stratformer.io import colour, comments, lines, records
+from stratformer.io.lines import Line
 from stratformer.io.reader import CloudReader, truncated, warn_of_unlisted_points
+from stratformer.io.source import SourceFile
 from stratformer.structures.cloud import PointCloud
 
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
@@ -45,65 +46,91 @@ class _Element:
     count: int
     header: list[str]
     properties: list[_Property] = field(default_factory=list)
-    span: range = range(0)  # its bytes in a binary file
-    text: bytes = b""  # its lines in an ASCII file
+    span: range = range(0)  # its bytes, or in an ASCII file its lines
 
 
 class PlyReader(CloudReader):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        lines, offset = records.read_header(path, rb"end_header")
-        self.encoding, self.comments, self.elements = _parse_header(lines)
+    def __init__(self, file: SourceFile) -> None:
+        super().__init__(file)
+        header, self._offset = records.read_header(file, rb"end_header")
+        self._header_lines = len(header)
+        self.encoding, self.comment_lines, self.elements = _parse_header(header)
+        self.comments = ["".join(line.split(maxsplit=1)[1:]) for line in self.comment_lines]
+        self.no_data = comments.no_data_in(self.comments)
         self.vertex = _vertex_element(self.elements)
         self.num_points = self.vertex.count
         self._dtype = np.dtype([(item.name, item.dtype) for item in self.vertex.properties])
         self._from_columns(records.columns_of(np.empty(0, self._dtype)))
+        if any(element.name == "face" and element.count for element in self.elements):
+            self._least_filler_rows = np.inf  # any number of faces may meet at the origin
         if self.encoding == "ascii":
-            self._read_ascii(records.body_lines(path, offset, len(lines)))
+            self._check_lines()
         else:
-            self._locate_elements(offset)
+            self._locate_elements()
 
-    def _read_ascii(self, lines: Iterator[tuple[int, str]]) -> None:
+    def _check_lines(self) -> None:
+        body, start = lines.body_lines(self.file, self._offset, self._header_lines), 0
+        for element in self.elements:
+            element.span = range(start, start + element.count * bool(element.properties))
+            start = element.span.stop
+            if element is self.vertex:
+                self._dtype = lines.checked_types(body, self._dtype, element.count)
+            elif element.properties:
+                _check_ascii_element(body, element)
+        lines.check_end(body)
+
+    def _lines(self, element: _Element) -> Iterator[Line]:
+        return islice(
+            lines.body_lines(self.file, self._offset, self._header_lines), element.span.start, element.span.stop
+        )
+
+    def _locate_elements(self) -> None:
+        offset = self._offset
         for element in self.elements:
             if element is self.vertex:
-                self._columns = records.parse_ascii(lines, self._dtype, element.count)
-            elif element.properties:
-                element.text = _ascii_element(lines, element)
-        records.check_end(lines)
+                records.check_binary_size(self.file, offset, self._dtype, element.count)
+            element.span = range(offset, _binary_end(self.file, offset, element))
+            offset = element.span.stop
+        if self._goes_on():
+            warn_of_unlisted_points(self.path, self.num_points)
 
-    def _locate_elements(self, offset: int) -> None:
-        with self.path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            for element in self.elements:
-                if element is self.vertex:
-                    records.check_binary_size(self.path, offset, self._dtype, element.count)
-                element.span = range(offset, _binary_end(data, offset, element))
-                offset = element.span.stop
-            if len(data) - offset >= self._dtype.itemsize:
-                warn_of_unlisted_points(self.path, self.num_points)
+    def _goes_on(self) -> bool:
+        rest = range(self.elements[-1].span.stop, self.file.size)
+        return self.encoding != "ascii" and records.holds_a_record(self.file, rest, self._dtype.itemsize)
 
     def _chunks(self, size: int) -> Iterator[PointCloud]:
-        for rows in self._spans(size):
-            if self.encoding == "ascii":
-                columns = {name: values[rows] for name, values in self._columns.items()}
-            else:
-                columns = records.columns_of(records.read_binary(self.path, self.vertex.span.start, self._dtype, rows))
-            yield self._from_columns(columns)
+        if self.encoding == "ascii":
+            return map(
+                self._from_columns, lines.parse_rows(self._lines(self.vertex), self._dtype, self.num_points, size)
+            )
+        rows = (records.read_binary(self.file, self.vertex.span.start, self._dtype, span) for span in self._spans(size))
+        return map(self._from_columns, map(records.columns_of, rows))
+
+    def stored(self, elements: list[_Element]) -> Iterator[bytes]:
+        for element in elements:
+            if self.encoding != "ascii":
+                yield from self.file.blocks(element.span)
+            elif element.span:
+                yield from (f"{line}\n".encode("latin-1") for _, line in self._lines(element))
+
+    def _read_crs(self) -> Any:
+        return comments.crs_in(self.comments)
 
     def _extras(self) -> list[str]:
         return [f"the {item.name} element" for item in self.elements if item is not self.vertex and item.count]
 
 
-def _parse_header(lines: list[str]) -> tuple[str, list[str], list[_Element]]:
+def _parse_header(header: list[str]) -> tuple[str, list[str], list[_Element]]:
     """The encoding, the comment lines and the elements."""
-    first, *rest = filter(None, lines)
+    first, *rest = filter(None, header)
     if first.lower() != "ply":
         raise InputError("it does not start with 'ply', so it is not a PLY file.")
-    encoding, comments = "", []
+    encoding, remarks = "", []
     elements: list[_Element] = []
     for line in rest[:-1]:
         keyword, *words = line.split()
         if keyword in ("comment", "obj_info"):
-            comments.append(line)
+            remarks.append(line)
         elif keyword == "format" and words and words[0] in _BYTE_ORDERS and not encoding:
             encoding = words[0]
         elif keyword == "element" and len(words) == 2:
@@ -111,9 +138,10 @@ def _parse_header(lines: list[str]) -> tuple[str, list[str], list[_Element]]:
         elif keyword == "property" and encoding and elements:
             elements[-1].properties.append(_parse_property(words, _BYTE_ORDERS[encoding]))
             elements[-1].header.append(line)
+            records.check_field_count(len(elements[-1].properties))
         else:
             raise InputError(f"the header line {line[:80]!r} is not valid PLY.")
-    return encoding, comments, elements
+    return encoding, remarks, elements
 
 
 def _parse_property(words: list[str], byte_order: str) -> _Property:
@@ -138,11 +166,10 @@ def _vertex_element(elements: list[_Element]) -> _Element:
     return found[0]
 
 
-def _ascii_element(lines: Iterator[tuple[int, str]], element: _Element) -> bytes:
-    rows = [line for _, line in islice(lines, min(element.count, 2**62))]
-    if len(rows) < element.count or (rows and not _is_complete(rows[-1].split(), element)):
+def _check_ascii_element(body: Iterator[Line], element: _Element) -> None:
+    last = deque(enumerate(islice(body, min(element.count, 2**62)), 1), maxlen=1)
+    if element.count and not (last and last[0][0] == element.count and _is_complete(last[0][1][1].split(), element)):
         raise truncated(f"{element.count:,} rows of {element.name!r}", "fewer")
-    return "".join(row + "\n" for row in rows).encode("latin-1")
 
 
 def _is_complete(words: list[str], element: _Element) -> bool:
@@ -154,23 +181,34 @@ def _is_complete(words: list[str], element: _Element) -> bool:
     return used <= len(words)
 
 
-def _binary_end(data: mmap.mmap, start: int, element: _Element) -> int:
+def _binary_end(file: SourceFile, start: int, element: _Element) -> int:
     """Where an element ends. Rows with lists have no fixed size, though they mostly all have the same."""
-    if not element.count or not element.properties:
-        return start
-    first_end, length_bytes = _walk_row(data, start, element)
-    size = first_end - start
-    end = start + size * element.count
-    if end <= len(data) and all(data[at:end:size] == data[at : at + 1] * element.count for at in length_bytes):
-        return end
-    end = start
-    for _ in range(element.count):
-        end, _lengths = _walk_row(data, end, element)
-    return end
+    remaining = element.count if element.properties else 0
+    if all(item.length_dtype is None for item in element.properties):
+        start, remaining = start + remaining * sum(item.dtype.itemsize for item in element.properties), 0
+    block = 1 << 16
+    while remaining and start < file.size:
+        data = file.read(start, block)
+        if (first := _walk_row(data, 0, element)) is None:
+            if len(data) < block:
+                break
+            block *= 4  # one row may hold all the triangle strips of a mesh
+            continue
+        size, length_bytes = first
+        count = min(remaining, len(data) // size)
+        end = size * count
+        if not all(data[at:end:size] == data[at : at + 1] * count for at in length_bytes):
+            end = count = 0
+            while count < remaining and (row := _walk_row(data, end, element)):
+                end, count = row[0], count + 1
+        start, remaining = start + end, remaining - count
+    if remaining or start > file.size:
+        raise truncated(f"{element.count:,} rows of {element.name!r}", "fewer")
+    return start
 
 
-def _walk_row(data: mmap.mmap, position: int, element: _Element) -> tuple[int, list[int]]:
-    """The end of the row at `position`, and the positions of the bytes that give its list lengths."""
+def _walk_row(data: bytes, position: int, element: _Element) -> tuple[int, list[int]] | None:
+    """The end of the row at `position` and the positions of the bytes that give its list lengths; None past `data`."""
     length_bytes: list[int] = []
     for item in element.properties:
         length = 1
@@ -180,40 +218,40 @@ def _walk_row(data: mmap.mmap, position: int, element: _Element) -> tuple[int, l
             length_bytes += range(position, stop)
             position = stop
         position += length * item.dtype.itemsize
-    if position > len(data):
-        raise truncated(f"{element.count:,} rows of {element.name!r}", "fewer")
-    return position, length_bytes
+    return (position, length_bytes) if position <= len(data) else None
 
 
 def write_ply(stream: BinaryIO, source: CloudReader, chunks: Iterator[PointCloud]) -> None:
-    """Writes binary little-endian, or for a PLY source its own encoding, comments and other elements."""
+    """Writes binary little-endian with 8-bit colour, or for a PLY source its own encoding, comments and elements."""
     template = source if isinstance(source, PlyReader) else None
     encoding = template.encoding if template else "binary_little_endian"
     elements = template.elements if template else []
     position = elements.index(template.vertex) if template else 0
     before, after = elements[:position], elements[position + 1 :]
+    keep_stored = not template and colour.is_finer_than(np.uint8, source.stored_chunks())
     for index, chunk in enumerate(chunks):
-        columns = _vertex_columns(chunk, source)
+        fields = chunk.fields if template else colour.with_depth(chunk, np.uint8, keep_stored)
+        columns = records.coordinate_columns(chunk, source._xyz_dtype) | records.single_columns(fields)
+        whole_file = len(chunk) == source.num_points
+        columns = {name: _storable(name, v, whole_file) for name, v in records.without_blanks(columns).items()}
         if index == 0:
-            header = ["ply", f"format {encoding} 1.0", *(template.comments if template else [])]
+            remarks = (
+                template.comment_lines
+                if template
+                else [f"comment {line}" for line in comments.comments_for(source, chunk.no_data)]
+            )
+            header = ["ply", f"format {encoding} 1.0", *remarks]
             header += [line for element in before for line in element.header]
             header.append(f"element vertex {source.num_points}")
             header += [f"property {_TYPE_NAMES[values.dtype.name]} {name}" for name, values in columns.items()]
             header += [line for element in after for line in element.header]
             stream.write("\n".join([*header, "end_header\n"]).encode("utf-8", "surrogateescape"))
-            _copy_elements(stream, source.path, before)
+            stream.writelines(template.stored(before) if template else ())
         if encoding == "ascii":
-            stream.writelines(records.format_rows(columns))
+            stream.writelines(lines.format_rows(columns))
         else:
             stream.write(records.records_of(columns, _BYTE_ORDERS[encoding]).tobytes())
-    _copy_elements(stream, source.path, after)
-
-
-def _vertex_columns(chunk: PointCloud, source: CloudReader) -> dict[str, np.ndarray]:
-    fields = dict(chunk.fields) if isinstance(source, PlyReader) else records.with_colour_channels(chunk)
-    columns = records.coordinate_columns(chunk, source._xyz_dtype) | records.single_columns(fields)
-    whole_file = len(chunk) == source.num_points
-    return {name: _storable(name, values, whole_file) for name, values in records.without_blanks(columns).items()}
+    stream.writelines(template.stored(after) if template else ())
 
 
 def _storable(name: str, values: np.ndarray, whole_file: bool) -> np.ndarray:
@@ -225,9 +263,3 @@ def _storable(name: str, values: np.ndarray, whole_file: bool) -> np.ndarray:
         if records.fits(values, dtype):
             return values.astype(dtype)
     raise InputError(f"field {name!r} holds integers too large for PLY. Write .las, .pcd or .npz.")
-
-
-def _copy_elements(stream: BinaryIO, path: Path, elements: list[_Element]) -> None:
-    for element in elements:
-        stream.write(element.text)
-        records.copy_bytes(stream, path, element.span)

@@ -1,22 +1,25 @@
-"""Fixed-size records, binary or as lines of numbers: the body of PLY, PCD, NPY and KITTI files."""
+"""Text headers, fixed-size binary records and the columns that they hold."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from stratformer.errors import InputError
 from stratformer.io.reader import truncated
-from stratformer.structures.cloud import CHANNELS, PointCloud, colour_fields, field_key, unpack_colour
+from stratformer.io.source import SourceFile
+from stratformer.structures.cloud import PointCloud
 
-BATCH_LINES = 100_000
 MAX_HEADER_BYTES = 1 << 20
+MAX_FIELDS = 4096
+
+
+def check_field_count(count: int) -> None:
+    if count > MAX_FIELDS:
+        raise InputError(f"it has {count:,} fields, and the limit is {MAX_FIELDS:,}. Does it hold a point a row?")
 
 
 def check_unique(names: Iterable[str]) -> None:
@@ -31,50 +34,40 @@ def whole_number(word: str, what: str) -> int:
     return int(word)
 
 
-def read_header(path: Path, last_line: bytes) -> tuple[list[str], int]:
+def read_header(file: SourceFile, last_line: bytes) -> tuple[list[str], int]:
     """The lines of a text header up to the one that matches `last_line`, and the offset of the body."""
-    with path.open("rb") as stream:
-        head = stream.read(MAX_HEADER_BYTES)
+    head = file.read(0, MAX_HEADER_BYTES)
     # Only a header with CRLF line ends may end in one: elsewhere the LF would be the body's first byte.
-    first_end = re.search(rb"\r*\n|\r", head)
-    line_end = rb"\r" if first_end and first_end.group() == b"\r" else rb"\r*\n"
+    first_end = re.search(rb"\r{0,2}\n|\r", head)
+    line_end = rb"\r" if first_end and first_end.group() == b"\r" else rb"\r{0,2}\n"
     match = re.search(rb"(?:\A|[\r\n])[ \t]*" + last_line + rb"[ \t]*(?:" + line_end + rb"|\Z)", head, re.IGNORECASE)
     if match is None:
         if head.startswith((b"\xff\xfe", b"\xfe\xff")) or head[1:6:2] == b"\0\0\0":
             raise InputError("it was saved as UTF-16. Save it as ASCII or UTF-8.")
+        if file.size > MAX_HEADER_BYTES:
+            raise InputError("its header does not end within the limit of 1 MiB. Is its extension right?")
         raise InputError("its header has no end, so it is truncated or not of the format that its extension names.")
     lines = head[: match.end()].removeprefix(b"\xef\xbb\xbf").splitlines()
     return [line.decode("utf-8", "surrogateescape").strip() for line in lines], match.end()
 
 
-def body_lines(path: Path, offset: int, header_lines: int) -> Iterator[tuple[int, str]]:
-    """The lines after a header that hold something, with their numbers."""
-    with path.open(encoding="latin-1") as stream:
-        stream.seek(offset)  # one byte a character, so positions are byte offsets
-        for number, line in enumerate(stream, header_lines + 1):
-            if content := line.partition("#")[0].strip(" \t\n\0\x1a"):
-                yield number, content
-
-
-def check_end(lines: Iterator[tuple[int, str]]) -> None:
-    if extra := next(lines, None):
-        raise InputError(f"it goes on at line {extra[0]}, after all that its header lists. Correct the counts.")
-
-
-def read_binary(path: Path, offset: int, dtype: np.dtype, rows: slice) -> np.ndarray:
+def read_binary(file: SourceFile, offset: int, dtype: np.dtype, rows: slice) -> np.ndarray:
     count = rows.stop - rows.start
-    with path.open("rb") as stream:
-        stream.seek(offset + rows.start * dtype.itemsize)
-        data = stream.read(count * dtype.itemsize)
+    data = file.read(offset + rows.start * dtype.itemsize, count * dtype.itemsize)
     if len(data) < count * dtype.itemsize:
         raise truncated(f"{rows.stop:,} points or more", f"{rows.start + len(data) // dtype.itemsize:,}")
     return np.frombuffer(data, dtype)
 
 
-def check_binary_size(path: Path, offset: int, dtype: np.dtype, count: int) -> None:
-    held = max(path.stat().st_size - offset, 0) // dtype.itemsize
+def check_binary_size(file: SourceFile, offset: int, dtype: np.dtype, count: int) -> None:
+    held = max(file.size - offset, 0) // dtype.itemsize
     if held < count:
         raise truncated(f"{count:,} points", f"{held:,}")
+
+
+def holds_a_record(file: SourceFile, rest: range, size: int) -> bool:
+    """Whether the bytes after the listed points could be another point, rather than padding."""
+    return len(rest) >= size and any(block.strip(b"\0") for block in file.blocks(rest))
 
 
 def columns_of(records: np.ndarray) -> dict[str, np.ndarray]:
@@ -88,49 +81,6 @@ def records_of(columns: Mapping[str, np.ndarray], byte_order: str = "<") -> np.n
     for name, values in columns.items():
         records[name] = values
     return records
-
-
-def parse_ascii(lines: Iterator[tuple[int, str]], dtype: np.dtype, count: int) -> dict[str, np.ndarray]:
-    """The next `count` lines as columns. Memory follows the lines that exist, not `count`."""
-    names = dtype.names or ()
-    # Types are checked afterwards, since writers print 3.0 into integer fields.
-    wide = np.dtype(
-        [(name, dtype[name] if dtype[name].base.itemsize == 8 else ("f8", dtype[name].shape)) for name in names]
-    )
-    parts, done = [np.empty(0, wide)], 0
-    while done < count:
-        batch = list(islice(lines, min(BATCH_LINES, count - done)))
-        if not batch:
-            raise truncated(f"{count:,} points", f"{done:,}")
-        parts.append(_parse_batch(batch, wide))
-        done += len(batch)
-    return {name: _narrow(name, np.concatenate([part[name] for part in parts]), dtype[name].base) for name in names}
-
-
-def _parse_batch(batch: Sequence[tuple[int, str]], dtype: np.dtype) -> np.ndarray:
-    width = dtype.itemsize // 8
-    try:
-        # A C library in a European locale prints decimal commas, and blanks are the only separator here.
-        if len(batch[0][1].split()) == width:
-            return np.loadtxt([line.replace(",", ".") for _, line in batch], dtype, comments=None, ndmin=1)
-    except (ValueError, OverflowError):
-        pass
-    if len(batch) > 1:
-        middle = len(batch) // 2
-        return np.concatenate([_parse_batch(batch[:middle], dtype), _parse_batch(batch[middle:], dtype)])
-    number, line = batch[0]
-    raise InputError(f"line {number} should hold {width} numbers, but reads {line[:80]!r}. Is the file truncated?")
-
-
-def _narrow(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    narrow = cast(values, dtype)
-    if dtype.kind == "f":
-        # Survey coordinates are often declared as float yet printed in full. Rounding would move them by decimetres.
-        with np.errstate(invalid="ignore"):
-            return values if field_key(name) in ("x", "y", "z") and (abs(narrow - values) > 1e-4).any() else narrow
-    if not np.array_equal(narrow, values):
-        raise InputError(f"field {name!r} is declared as {dtype.name} but holds {values[narrow != values][0]:g}.")
-    return narrow
 
 
 def cast(values: np.ndarray, dtype: np.dtype | type) -> np.ndarray:
@@ -147,39 +97,11 @@ def fits(values: np.ndarray, dtype: np.dtype | type) -> bool:
     )
 
 
-def format_rows(columns: Mapping[str, np.ndarray], separator: str = " ") -> Iterator[bytes]:
-    """Lines of text, in blocks. Floats get the fewest digits that read back exactly."""
-    for start in range(0, len(next(iter(columns.values()))), BATCH_LINES):
-        cells = [_format_cells(values[start : start + BATCH_LINES]) for values in columns.values()]
-        yield "".join(separator.join(row) + "\n" for row in zip(*cells, strict=True)).encode()
-
-
-def _format_cells(values: np.ndarray) -> Iterable[str]:
-    if values.dtype.kind in "US":
-        return map(quoted, values.astype(str).tolist())
-    return values.astype(str).tolist() if values.dtype == np.float32 else map(repr, values.tolist())
-
-
-def quoted(text: str) -> str:
-    return '"' + " ".join(text.replace('"', '""').splitlines()) + '"'
-
-
 def coordinate_columns(cloud: PointCloud, dtype: np.dtype, names: Sequence[str] = "xyz") -> dict[str, np.ndarray]:
     for name in cloud.fields:
         if name in names:
             raise InputError(f"a field may not be called {name!r}, like a coordinate. Rename it.")
     return {name: cloud.xyz[:, axis].astype(dtype) for axis, name in enumerate(names)}
-
-
-def with_colour_channels(cloud: PointCloud) -> dict[str, np.ndarray]:
-    """The fields, with a packed or [N, 3] colour spread over red, green, blue (and alpha), as most formats expect."""
-    fields, names = dict(cloud.fields), colour_fields(cloud.fields)
-    if len(names) != 1:
-        return fields
-    colour = fields.pop(names[0])
-    if colour.ndim == 1:
-        colour = unpack_colour(colour)[:, : len(field_key(names[0]))]
-    return {**dict(zip((*CHANNELS, "alpha"), colour.T, strict=False)), **fields}
 
 
 def single_columns(fields: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -210,11 +132,3 @@ def without_blanks(columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     names = ["_".join(name.split()) or "unnamed" for name in columns]
     check_unique(names)
     return dict(zip(names, columns.values(), strict=True))
-
-
-def copy_bytes(stream: BinaryIO, path: Path, span: range) -> None:
-    """Appends a part of another file, in blocks."""
-    with path.open("rb") as source:
-        source.seek(span.start)
-        for start in range(span.start, span.stop, 1 << 24):
-            stream.write(source.read(min(1 << 24, span.stop - start)))

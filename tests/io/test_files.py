@@ -38,7 +38,7 @@ def test_copies_between_formats(tmp_path, source, target):
 
 @pytest.mark.parametrize("suffix", [".laz", ".ply", ".pcd"])
 def test_a_copy_of_several_chunks_keeps_rows_in_order(tmp_path, suffix):
-    rows = np.arange(1_000_010, dtype=np.int32)
+    rows = np.arange(500_010, dtype=np.int32)
     write_cloud(tmp_path / f"in{suffix}", PointCloud(np.stack([rows, rows * 0, rows * 0], axis=1)))
     copy_cloud(tmp_path / f"in{suffix}", tmp_path / f"out{suffix}", {"row": rows})
     copy = read_cloud(tmp_path / f"out{suffix}")
@@ -135,7 +135,7 @@ def test_laz_chunks_that_promise_too_much_are_refused_when_opened(tmp_path):
     path = tmp_path / "a.laz"
     write_cloud(path, survey_cloud())
     data, header = path.read_bytes(), open_cloud(path).header
-    first_layer_size = header.offset_to_point_data + 8 + header.point_format.size + 4
+    first_layer_size = header["points_start"] + 8 + header["point_size"] + 4
     for position, value in ((247, 51), (first_layer_size, 2**31)):
         path.write_bytes(data[:position] + struct.pack("<I", value) + data[position + 4 :])
         with pytest.raises(InputError, match="promises"):

@@ -1,0 +1,1 @@
+"""Text files (.xyz, .pts, .csv, .tsv, .txt, .asc) as people save them."""
