@@ -92,8 +92,7 @@ def output_name(path: Path) -> Path:
 def write_cloud(path: str | os.PathLike[str], cloud: PointCloud) -> None:
     """Writes a cloud with all its fields, atomically, in the format of the extension."""
     path = Path(path)
-    source = MemoryReader(SourceFile(path))
-    source.hold(cloud)
+    source = MemoryReader.of(cloud, path)
     if fits(cloud.xyz, np.float32):
         source._xyz_dtype = np.dtype(np.float32)
     with _output(path) as stream:

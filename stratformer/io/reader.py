@@ -180,6 +180,12 @@ class CloudReader:
 class MemoryReader(CloudReader):
     """Serves a cloud that is in memory: one to be written, or a file of a format that is read whole."""
 
+    @classmethod
+    def of(cls, cloud: PointCloud, name: Path) -> MemoryReader:
+        reader = cls(SourceFile(name))
+        reader.hold(cloud)
+        return reader
+
     def hold(self, cloud: PointCloud) -> None:
         self._cloud, self.num_points = cloud, len(cloud)
         self.crs, self.no_data, self.header = cloud.crs, cloud.no_data, cloud.header

@@ -9,7 +9,7 @@ import numpy as np
 
 from stratformer.structures.cloud import PointCloud, field_key
 from stratformer.structures.conventions import ASPRS_NAMES
-from stratformer.viz.page import distinct_colour
+from stratformer.viz.palette import class_colour as distinct_colour
 
 if TYPE_CHECKING:
     from stratformer.data.classes import ClassMap

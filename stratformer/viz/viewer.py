@@ -5,12 +5,16 @@ from __future__ import annotations
 import base64
 import json
 import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from stratformer.errors import InputError
 from stratformer.io import CloudReader, PointCloud, open_cloud
+from stratformer.io.reader import MemoryReader
 from stratformer.io.sampling import sample_points
 from stratformer.structures.conventions import INSTANCE_FIELDS, LABEL_FIELDS
 from stratformer.viz.colourings import Colouring, colourings
@@ -23,7 +27,7 @@ MAX_POINTS = 1_000_000
 
 
 def write_view(
-    source: str | os.PathLike[str] | CloudReader,
+    source: str | os.PathLike[str] | CloudReader | PointCloud,
     path: str | os.PathLike[str],
     *,
     classes: ClassMap | None = None,
@@ -31,39 +35,49 @@ def write_view(
     instance_field: str | None = None,
     up: tuple[float, float, float] = (0.0, 0.0, 1.0),
     max_points: int = MAX_POINTS,
+    title: str | None = None,
+    first: str | None = None,
+    extra: Sequence[Colouring] = (),
 ) -> str:
     """Writes the page and returns its sentence on how many points it shows.
 
     Args:
-        source: a point-cloud file or its reader.
+        source: a point-cloud file, its reader, or a cloud.
         path: the page.
         classes: gives the codes their names, and says which count as the same class. Without it, codes are shown.
         label_field, instance_field: the fields with the truth, if they have none of the usual names.
         up: the direction that points up.
         max_points: a larger cloud is sampled at random.
+        title: by default the file's name.
+        first: the colouring in which the page opens.
+        extra: more colourings, with a value for each row of the source.
     """
     if max_points < 1:
         raise InputError(f"The number of points to show must be at least 1, not {max_points}.")
+    if isinstance(source, PointCloud):
+        source = MemoryReader.of(source, Path("points"))
     reader = source if isinstance(source, CloudReader) else open_cloud(source)
-    cloud, finite = sample_points(reader, max_points)
+    cloud, rows, finite = sample_points(reader, max_points)
+    title = title or reader.path.name
     xyz = cloud.xyz @ _upright(np.array(up, np.float64)).T
     label_field, instance_field = (
         _field(cloud, label_field, LABEL_FIELDS),
         _field(cloud, instance_field, INSTANCE_FIELDS),
     )
     choices = colourings(cloud, xyz[:, 2], classes, label_field, instance_field)
+    choices += [replace(choice, values=choice.values[rows]) for choice in extra]
     summary = _summary(len(cloud), finite, reader.num_points)
     scene = {
-        "title": reader.path.name,
+        "title": title,
         "summary": summary,
         "positions": _encoded(_normalised(xyz)),
         "colourings": [_as_json(choice) for choice in choices],
-        "first": _most_telling(choices),
+        "first": first if any(choice.name == first for choice in choices) else _most_telling(choices),
     }
     data = json.dumps(scene, allow_nan=False).replace("<", "\\u003c")  # no name can close the script element
     scripts = "".join(f"<script>\n{asset(name)}</script>\n" for name in ("camera.js", "renderer.js", "viewer.js"))
     body = f'{asset("viewer.html")}<script id="scene" type="application/json">{data}</script>\n{scripts}'
-    write_page(path, reader.path.name, "viewer.css", body)
+    write_page(path, title, "viewer.css", body)
     return summary
 
 

@@ -179,7 +179,8 @@ def test_samples_are_even_and_leave_out_non_finite_rows(tmp_path, monkeypatch):
     write_cloud(tmp_path / "a.ply", PointCloud(xyz))
     reader = open_cloud(tmp_path / "a.ply")
     monkeypatch.setattr(reader, "chunks", lambda: type(reader).chunks(reader, 700))
-    sample, finite = sample_points(reader, 1000)
+    sample, rows, finite = sample_points(reader, 1000)
+    assert np.array_equal(sample.xyz[:, 0], rows)
     assert (len(sample), finite) == (1000, 9900)
     assert (abs(np.histogram(sample.xyz[:, 0], 4, (0, 10_000))[0] - 250) < 50).all()
 

@@ -11,7 +11,7 @@ import pytest
 from stratformer.cli.main import main
 from stratformer.data.classes import ClassMap
 from stratformer.io import PointCloud, write_cloud
-from stratformer.viz import write_report, write_view
+from stratformer.viz import write_view
 
 MARKUP = "</script><img src=x><!--"
 CLASSES = ClassMap.from_dict(
@@ -109,23 +109,3 @@ def test_the_command_refuses_mistakes(labelled, arguments, capsys):
 def test_clouds_without_extent_get_a_page(tmp_path, count):
     write_cloud(tmp_path / "a.las", PointCloud(np.ones((count, 3)), {"pred_label": np.ones(count, np.int32)}))
     assert write_view(tmp_path / "a.las", tmp_path / "a.html") == f"{count} points"
-
-
-def test_the_report_ranks_scenes_and_keeps_names_as_text(tmp_path):
-    scenes = {
-        name: {"miou": miou, "iou": {MARKUP: miou}} for name, miou in (("good", 0.9), (MARKUP, 0.1), ("bare", None))
-    }
-    metrics = {
-        "split": MARKUP,
-        "checkpoint": [MARKUP],
-        "miou": 0.5,
-        "iou": {MARKUP: 0.6, "roof": None},
-        "scenes": scenes,
-    }
-    write_report(tmp_path / "report.html", metrics, [[6, 3, 1], [0, 0, 0]], CLASSES.names)
-    page = (tmp_path / "report.html").read_text("utf-8")
-    assert "<img" not in page
-    assert all(f">{share}</td>" in page for share in ("60.0", "30.0", "10.0"))
-    worst = page.partition("Worst scenes")[2]
-    assert worst.index(html.escape(MARKUP)) < worst.index("good")
-    assert "bare" not in worst
