@@ -1,6 +1,8 @@
 """Networks. They take plain arguments, which a checkpoint can store."""
 
 from stratformer.models.backbones.interface import BackboneOutput, LevelFeatures
+from stratformer.models.backbones.serialized.network import SerializedBackbone
+from stratformer.models.backbones.serialized.pointcept import from_pointcept_weights
 from stratformer.models.backbones.stratified.network import StratifiedBackbone
 from stratformer.models.backbones.stratified.original import from_original_weights
 from stratformer.models.heads.decoder.output import PanopticOutput, QueryPrediction
@@ -14,6 +16,8 @@ __all__ = [
     "PanopticSegmenter",
     "QueryPrediction",
     "SemanticSegmenter",
+    "SerializedBackbone",
     "StratifiedBackbone",
     "from_original_weights",
+    "from_pointcept_weights",
 ]

@@ -53,7 +53,8 @@ class PanopticSegmenter(SemanticSegmenter):
             f"The query decoder needs a backbone with at least two levels, but {type(self.backbone).__name__} has "
             "one. Add a level, or use model=semantic.",
         )
-        self.register_buffer("is_thing", torch.tensor([c in things for c in range(num_classes)]), persistent=False)
+        is_thing = torch.tensor([float(c in things) for c in range(num_classes)])  # weight averaging subtracts buffers
+        self.register_buffer("is_thing", is_thing, persistent=False)
         self.decoder = QueryDecoder(self.backbone.channels, len(things), self.voxel_size, settings)
 
     @property

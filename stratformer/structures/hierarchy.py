@@ -5,15 +5,12 @@ Rows of a level are sorted by scene, then by window, so that neighbours in space
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from stratformer.structures.pattern import AttentionPattern
-from stratformer.structures.transfer import Transferable, pack, unpack
+from stratformer.structures.transfer import Geometry, Transferable
 
 
 @dataclass
@@ -53,7 +50,7 @@ class Level(Transferable):
 
 
 @dataclass
-class Hierarchy(Transferable):
+class Hierarchy(Geometry):
     """The levels of a batch of N points, finest first.
 
     Attributes:
@@ -67,30 +64,3 @@ class Hierarchy(Transferable):
     order: Tensor
     inverse: Tensor
     stem_neighbours: Tensor
-
-    def __post_init__(self) -> None:
-        _mark_lengths_dynamic(self)
-
-    def __getstate__(self) -> tuple[bytes, list[int], Tensor]:
-        return pack(vars(self))
-
-    def __setstate__(self, state: tuple[bytes, list[int], Tensor]) -> None:
-        vars(self).update(unpack(*state))
-        _mark_lengths_dynamic(self)
-
-    def _map(self, move: Callable[[Any], Any]) -> Hierarchy:
-        moved = super()._map(move)
-        _mark_lengths_dynamic(moved)
-        return moved
-
-
-def _mark_lengths_dynamic(value: Any) -> None:
-    """Otherwise torch.compile ties lengths that are equal by chance in one batch, and compiles again for the next."""
-    dynamo = sys.modules.get("torch._dynamo")  # Slow to import, and absent only where nothing is compiled.
-    if dynamo is None:
-        return
-    if isinstance(value, Tensor) and value.ndim:
-        dynamo.maybe_mark_dynamic(value, 0)
-    elif isinstance(value, tuple) or is_dataclass(value):
-        for member in value if isinstance(value, tuple) else vars(value).values():
-            _mark_lengths_dynamic(member)

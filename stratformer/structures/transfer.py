@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import io
 import pickle
+import sys
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -38,7 +40,38 @@ class Transferable:
         return moved
 
 
-def pack(value: Any) -> tuple[bytes, list[int], Tensor]:
+class Geometry(Transferable):
+    """The base of a backbone's geometry: it leaves a loader worker in one piece, and compiles for any size."""
+
+    def __post_init__(self) -> None:
+        _mark_lengths_dynamic(self)
+
+    def __getstate__(self) -> tuple[bytes, list[int], Tensor]:
+        return _pack(vars(self))
+
+    def __setstate__(self, state: tuple[bytes, list[int], Tensor]) -> None:
+        vars(self).update(_unpack(*state))
+        _mark_lengths_dynamic(self)
+
+    def _map(self: _Self, move: Callable[[Any], Any]) -> _Self:
+        moved = Transferable._map(self, move)
+        _mark_lengths_dynamic(moved)
+        return moved
+
+
+def _mark_lengths_dynamic(value: Any) -> None:
+    """Otherwise torch.compile ties lengths that are equal by chance in one batch, and compiles again for the next."""
+    dynamo = sys.modules.get("torch._dynamo")  # Slow to import, and absent only where nothing is compiled.
+    if dynamo is None:
+        return
+    if isinstance(value, Tensor) and value.ndim:
+        dynamo.maybe_mark_dynamic(value, 0)
+    elif isinstance(value, tuple) or is_dataclass(value):
+        for member in value if isinstance(value, tuple) else vars(value).values():
+            _mark_lengths_dynamic(member)
+
+
+def _pack(value: Any) -> tuple[bytes, list[int], Tensor]:
     """A pickle of `value` without its tensors, their sizes in bytes, and those bytes end to end.
 
     Each tensor that leaves a loader worker costs a file descriptor and a round trip between the processes.
@@ -57,8 +90,8 @@ def pack(value: Any) -> tuple[bytes, list[int], Tensor]:
     return stream.getvalue(), [len(part) for part in parts], torch.cat(parts)
 
 
-def unpack(structure: bytes, sizes: list[int], data: Tensor) -> Any:
-    """The inverse of `pack`. Tensors are copied out, so that they are aligned and none is a view of another."""
+def _unpack(structure: bytes, sizes: list[int], data: Tensor) -> Any:
+    """The inverse of `_pack`. Tensors are copied out, so that they are aligned and none is a view of another."""
     parts = data.split(sizes)
 
     class Unpacker(pickle.Unpickler):

@@ -3,7 +3,8 @@
 
 It may also have:
 
-- `geometry_builder`: a picklable `(xyz, offsets) -> batch.geometry`, which loader workers then run;
+- `geometry_builder`: a picklable `(xyz, offsets) -> batch.geometry`, which loader workers then run. If it has
+  `on_voxel_grid = True`, they give it coordinates in which multiples of the voxel size bound their voxels;
 - `block_modules()`: the modules that train at `optimizer.block_lr_scale`;
 - `no_weight_decay()`: the names of further parameters that escape decay, besides biases and norms;
 - `semantic_head(num_classes)`: a head in place of the default one, ending in an `nn.Linear`;
@@ -27,7 +28,10 @@ GeometryFunction = Callable[[Tensor, Tensor], Any]
 
 BACKBONES = Slot(
     "model.backbone",
-    {"stratified": "stratformer.models.backbones.stratified.network:StratifiedBackbone"},
+    {
+        "stratified": "stratformer.models.backbones.stratified.network:StratifiedBackbone",
+        "serialized": "stratformer.models.backbones.serialized.network:SerializedBackbone",
+    },
     default="stratified",
 )
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from stratformer.errors import InputError
+from stratformer.models.backbones.weights import ForeignWeights
 from stratformer.models.semantic import SemanticSegmenter
 from stratformer.settings import require
 
@@ -38,7 +38,7 @@ _SPELLINGS = (
     ("coarse.linear.", "linear2.1."),
     ("head.", "classifier."),
 )
-_UNUSED = "stem_layer.1.bn."
+_UNUSED = r"^stem_layer\.1\.bn\."
 
 
 def from_original_weights(
@@ -63,7 +63,8 @@ def from_original_weights(
     Raises:
         InputError: naming the tensor that is missing, left over or of another shape.
     """
-    weights = _Weights(state_dict)
+    weights = ForeignWeights(state_dict)
+    weights.tensors = {re.sub("^item_", "stem_", name): tensor for name, tensor in weights.tensors.items()}
     _, in_channels, _ = weights.shape("stem_layer.0.kpconv.weight", ndim=3)
     settings = {
         "voxel_size": voxel_size,
@@ -73,13 +74,9 @@ def from_original_weights(
     }
     require(position_step is not None, "position_step must be the width of a bin in metres, such as 0.01.")
     with torch.device("meta"):  # Wrong settings could ask for enormous tables.
-        model = SemanticSegmenter(in_channels, weights.shape("classifier.3.weight")[0], settings | weights.levels())
-    ours = model.state_dict()
-    names = {name: original_name(name, model) for name in ours}
-    weights.check_fit({names[name]: tensor for name, tensor in ours.items()}, settings)
-    unseen_batches = torch.tensor(0)
-    model.to_empty(device="cpu").load_state_dict({n: weights.tensors.get(names[n], unseen_batches) for n in ours})
-    return model.eval()
+        model = SemanticSegmenter(in_channels, weights.shape("classifier.3.weight")[0], settings | _levels(weights))
+    given = ", ".join(f"{name}={value}" for name, value in settings.items())
+    return weights.fill(model, partial(original_name, model=model), _UNUSED, given)
 
 
 def original_name(name: str, model: SemanticSegmenter) -> str:
@@ -98,51 +95,12 @@ def original_name(name: str, model: SemanticSegmenter) -> str:
     return f"layers.{layer}.downsample.{rest}" if layer >= 0 else f"downsample.{rest}"
 
 
-class _Weights:
-    """An original state dict, without its prefixes and old spellings."""
-
-    def __init__(self, state_dict: Mapping[str, Any]) -> None:
-        if not isinstance(state_dict, Mapping):
-            raise InputError(f"state_dict must map names to tensors, got {type(state_dict).__name__}")
-        self.tensors: dict[str, Tensor] = {}
-        for name, value in state_dict.items():
-            try:
-                tensor = value if isinstance(value, Tensor) else torch.tensor(value)
-            except (TypeError, ValueError, RuntimeError) as error:
-                raise InputError(f"{name} is not a tensor; of a whole checkpoint, pass its 'state_dict'") from error
-            self.tensors[re.sub("^item_", "stem_", str(name).removeprefix("module."))] = tensor
-
-    def shape(self, name: str, ndim: int = 2) -> tuple[int, ...]:
-        if name not in self.tensors:
-            raise InputError(f"the weights have no tensor {name}")
-        if self.tensors[name].ndim != ndim:
-            raise InputError(f"{name} has shape {list(self.tensors[name].shape)}, but should have {ndim} axes")
-        return tuple(self.tensors[name].shape)
-
-    def levels(self) -> dict[str, Any]:
-        """The arguments of the backbone that the shapes reveal."""
-        level0_attention = not any(name.startswith(("stem_layer.1.", "downsample.")) for name in self.tensors)
-        levels = [] if level0_attention else [(self.shape("stem_layer.0.kpconv.weight", ndim=3)[2], 0, 1)]
-        for layer in range(self._count(r"layers\.(\d+)\.")):
-            _, heads, head_size, _ = self.shape(f"layers.{layer}.blocks.0.attn.relative_pos_query_table", ndim=4)
-            levels.append((heads * head_size, self._count(rf"layers\.{layer}\.blocks\.(\d+)\."), heads))
-        channels, depths, all_heads = map(list, zip(*levels, strict=True))
-        return {"channels": channels, "depths": depths, "heads": all_heads, "level0_attention": level0_attention}
-
-    def check_fit(self, expected: Mapping[str, Tensor], settings: Mapping[str, Any]) -> None:
-        given = ", ".join(f"{name}={value}" for name, value in settings.items())
-        for name, wanted in expected.items():
-            if name.endswith("num_batches_tracked") and name not in self.tensors:
-                continue
-            shape = self.shape(name, wanted.ndim)
-            if shape != wanted.shape:
-                cause = given if name.endswith("_table") and shape[1:] == wanted.shape[1:] else "the other tensors"
-                raise InputError(f"{name} has shape {list(shape)}, but {cause} imply {list(wanted.shape)}")
-        left_over = [name for name in self.tensors if name not in expected and not name.startswith(_UNUSED)]
-        if left_over:
-            raise InputError(f"the model has no place for {left_over[0]} ({len(left_over)} tensors are left over)")
-
-    def _count(self, pattern: str) -> int:
-        """How many numbered parts the names have; one more if there is a gap, which is then reported as missing."""
-        numbers = {int(match[1]) for name in self.tensors if (match := re.match(pattern, name))}
-        return min(max(numbers, default=0) + 1, len(numbers) + 1)
+def _levels(weights: ForeignWeights) -> dict[str, Any]:
+    """The arguments of the backbone that the shapes reveal."""
+    level0_attention = not weights.has(r"^(stem_layer\.1|downsample)\.")
+    levels = [] if level0_attention else [(weights.shape("stem_layer.0.kpconv.weight", ndim=3)[2], 0, 1)]
+    for layer in range(max(weights.count(r"layers\.(\d+)\."), 1)):
+        _, heads, head_size, _ = weights.shape(f"layers.{layer}.blocks.0.attn.relative_pos_query_table", ndim=4)
+        levels.append((heads * head_size, weights.count(rf"layers\.{layer}\.blocks\.(\d+)\."), heads))
+    channels, depths, all_heads = map(list, zip(*levels, strict=True))
+    return {"channels": channels, "depths": depths, "heads": all_heads, "level0_attention": level0_attention}
