@@ -6,6 +6,7 @@ classes: null  # the benchmark's own
 label_field: label
 instance_field: null
 superpoint_field: null
+up_axis: z
 
 crop_shape: sphere
 crop_balance: 0.0

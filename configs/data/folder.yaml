@@ -4,17 +4,21 @@ dataset:
   kind: folder
   splits: null  # instead of the folders: {train: [files, folders or globs below root], val: [...]}
   columns: null  # names for the columns of text files without a header, such as "x y z label"
+  fold: null  # such as 2/5: deal train and val, or a flat folder, into five folds, and validate on the second
 cache_dir: null  # for prepared copies of large data; null is the user's cache folder
 
 classes: null  # such as [{name: ground, codes: 2}, {name: tree, codes: [4, 5], output: 5, thing: true}]
 ignore: []  # any code that is neither here nor in a class is an error
+recode: null  # other meanings of codes: [{files: "nl_*", codes: {1: [other, tree], 9: null}}]
 label_field: label
 instance_field: null
 superpoint_field: null
 noise_codes: [7, 18]  # points with these in a `classification` field are left out, unless a class claims the code
 
-up_axis: z  # x, y, z, -x, -y, -z or a vector
-voxel_size: null  # in the data's units, like every other length
+up_axis: null  # x, y, z, -x, -y, -z or a vector. null is z, and refuses scans that lie on their side
+unit: null  # of all lengths: m, cm, mm, ft, us-ft or a number of metres. null: that of the training files
+voxel_size: null
+voxel_point: null  # first (null) or central: the point that stands for a voxel outside training
 features: [constant]
 
 crop_points: 8000  # voxels in a training crop

@@ -10,14 +10,18 @@ import colorsys
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
+from stratformer._files import check_output
 from stratformer.data.classes import ClassMap
-from stratformer.data.sources.folder import FolderDataset
+from stratformer.data.sources.folder import Fold, FolderDataset, Splits
 from stratformer.data.sources.scenes import Scene, SceneDataset
 from stratformer.errors import InputError
 from stratformer.io import write_cloud
+from stratformer.settings import Count, Positive, checked, require
 from stratformer.structures.cloud import PointCloud
 
 _SPLITS = ("train", "val", "test")
@@ -34,7 +38,7 @@ class DemoDataset(SceneDataset):
 
     Args:
         root: None to generate the rooms, or a folder data set with the same classes and fields.
-        splits, columns: As for a folder data set, if there is a ``root``.
+        splits, columns, fold: As for a folder data set, if there is a ``root``.
         train_rooms: The size of the train split.
         held_out_rooms: The size of the val split, and of the test split.
         density: Points per square metre.
@@ -44,20 +48,20 @@ class DemoDataset(SceneDataset):
         {"classes": ["floor", "wall", *({"name": name, "thing": True} for name in ("table", "crate", "ball"))]}
     )
 
+    @checked
     def __init__(
         self,
-        root: str | Path | None = None,
-        splits: Mapping[str, Sequence[str]] | None = None,
+        root: Any = None,
+        splits: Splits = None,
         columns: str | Sequence[str] | None = None,
-        train_rooms: int = 32,
-        held_out_rooms: int = 4,
-        density: float = 600,
+        fold: Fold = None,
+        train_rooms: Count = 32,
+        held_out_rooms: Count = 4,
+        density: Annotated[Count | Positive, Field(ge=1)] = 600,
     ) -> None:
-        for name, value in (("train_rooms", train_rooms), ("held_out_rooms", held_out_rooms), ("density", density)):
-            if not isinstance(value, (int, float)) or not value >= 1:
-                raise InputError(f"data.dataset.{name} must be at least 1, not {value!r}.")
-        self._folder = None if root is None else FolderDataset(root, splits, columns)
-        self._rooms = {split: int(train_rooms if split == "train" else held_out_rooms) for split in _SPLITS}
+        require(root is not None or not (splits or fold), "data.dataset.splits and fold need files: give data.root.")
+        self._folder = None if root is None else FolderDataset(root, splits, columns, fold)
+        self._rooms = {split: train_rooms if split == "train" else held_out_rooms for split in _SPLITS}
         self._density = density
 
     def scenes(self, split: str) -> list[Scene]:
@@ -67,11 +71,19 @@ class DemoDataset(SceneDataset):
             raise InputError(f"The demo has no split '{split}'. Choose from {', '.join(_SPLITS)}.")
         return [_Room(_SPLITS.index(split), number, self._density) for number in range(self._rooms[split])]
 
-    def write(self, folder: str | Path) -> None:
+    def held_out_splits(self) -> list[str]:
+        return (self._folder or super()).held_out_splits()
+
+    def settled(self) -> Mapping[str, Any]:
+        return (self._folder or super()).settled()
+
+    def write(self, folder: str | Path, overwrite: bool = False) -> None:
         """Writes ``folder/<split>/room_<number>.ply`` with the fields red, green, blue, label and instance."""
-        for split in _SPLITS:
-            for scene in self.scenes(split):
-                write_cloud(Path(folder, split, f"{scene.name}.ply"), scene.load())
+        rooms = {Path(folder, split, f"{scene.name}.ply"): scene for split in _SPLITS for scene in self.scenes(split)}
+        for path in rooms:
+            check_output(path, overwrite)
+        for path, scene in rooms.items():
+            write_cloud(path, scene.load())
 
 
 class _Room(Scene):
@@ -154,4 +166,8 @@ def _shade(label: int, rng: np.random.Generator) -> tuple[float, float, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Write the demo rooms as PLY files in train/, val/ and test/.")
     parser.add_argument("folder")
-    DemoDataset().write(parser.parse_args().folder)
+    parser.add_argument("--overwrite", action="store_true", help="replace files of the same names")
+    try:
+        DemoDataset().write(**vars(parser.parse_args()))
+    except InputError as error:
+        parser.exit(2, f"error: {error}\n")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 ANNOTATIONS = ("labels", "instances", "superpoints")
+NORMALS, POSITION = "normals", "position"  # attributes that turn with the points
 
 
 @dataclass
@@ -18,7 +19,7 @@ class Points:
         xyz: float64 [n, 3], finite, with z up.
         attributes: float32 [n, channels] by name, such as "colour" (0..1) or "height:5.0".
         rows: int64 [n], each point's row in its file. None for training data.
-        labels: int64 [n] class indices, -1 if ignored.
+        labels: int64 [n] class indices, -1 if ignored; lower if partial.
         instances: int64 [n] ids, not necessarily consecutive; -1 outside thing classes.
         superpoints: int64 [n] ids, not necessarily consecutive.
     """
@@ -44,6 +45,15 @@ class Points:
     def concatenate(parts: Sequence[Points]) -> Points:
         """Joins parts end to end, leaving ids as they are. An array that one part lacks is left out."""
         return _combine(parts, np.concatenate)
+
+    def mapped(self, matrix: np.ndarray) -> Points:
+        """Returns the points at `xyz @ matrix.T`, with their normals turned to match."""
+        turned = {
+            name: (values @ (matrix.T if name == POSITION else np.linalg.inv(matrix))).astype(np.float32)
+            for name, values in self.attributes.items()
+            if name in (NORMALS, POSITION)
+        }
+        return replace(self, xyz=self.xyz @ matrix.T, attributes=self.attributes | turned)
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the minimum and the maximum corner, each float64 [3]."""

@@ -2,180 +2,286 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import field, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from scipy.spatial.transform import Rotation
+from pydantic import BeforeValidator, Field
 
-from stratformer.data.classes import IGNORED, ClassMap, as_codes
-from stratformer.data.features.builtin import Feature, describe_fields, scalar_field
-from stratformer.data.features.heights import heights_above
+from stratformer.data.classes import ClassMap, Codes
+from stratformer.data.features.base import Feature, Lookup, build_feature, without_paths
+from stratformer.data.features.stored import lacking
+from stratformer.data.fields import as_ids, describe_fields, scalar_field, whole_numbers  # noqa: F401
+from stratformer.data.frames import (
+    METRES_PER_UNIT,
+    Glimpse,
+    find_side,
+    require_map_coordinates,
+    rotation_to_z,
+    unit_factors,
+)
 from stratformer.data.points import Points
 from stratformer.data.samples import Sample
 from stratformer.errors import InputError
 from stratformer.ops.spatial.voxels import voxel_sample
+from stratformer.settings import Positive, require, settings
+from stratformer.slots import plain
 from stratformer.structures.cloud import PointCloud
 
-_HEIGHT_CELL_VOXELS = 2
-_MAX_HEIGHT_RADIUS_VOXELS = 2000  # the ground is estimated on a dense grid, several radii wide
 # Scanners round coordinates, so many points lie exactly on grid lines, where the last bit would decide their cell.
 # Moving the lines by this fraction of a voxel, and rounding to the next, makes results independent of the origin.
 _GRID_SHIFT = 1 / 997
 _RESOLUTION = 2.0**-16
+_NEAR_CENTRE = np.array([0.5031, 0.4957, 0.5013])  # off the centre, so that points of a regular grid do not tie
+_FEWEST_BLANK_POINTS = 10
 
 
-@dataclass(frozen=True)
+@settings("data")
 class Preprocessing:
-    """Turns clouds, or chunks and tiles of them, into samples: ``select``, then ``add_heights``, then ``voxelise``.
+    """Turns clouds, or chunks and tiles of them, into samples: `read` or `select`, `add_heights`, then `voxelise`.
 
     Attributes:
-        voxel_size: The network sees one point per cube of this side, in the data's units.
-        features: Names of the input features, in channel order.
+        voxel_size: The network sees one point per cube of this side, in `unit`.
+        features: The input features, in channel order.
         label_field: The field that holds class codes.
         instance_field: The field that holds object ids (negative: none), if any.
         superpoint_field: The field that holds segment ids, if any.
         up_axis: "x", "y" or "z" with an optional minus sign, or a vector. Points are turned so that it becomes z.
-        noise_codes: Points with these values in a ``classification`` field are left out, like withheld ones.
+        noise_codes: Points with these values in a `classification` field are left out, like withheld ones.
+        unit: The training data's unit in metres, to which a cloud with a CRS is converted. None is taken for 1.
+        voxel_point: Which point stands for a voxel outside training. "central" does not depend on the rows' order.
+        scale: Multiplies coordinates, whatever their CRS says. It is not stored.
+        weights: Those of the features, each name beginning with its feature's position.
     """
 
-    voxel_size: float
-    features: tuple[str, ...] = ("constant",)
+    voxel_size: Positive
+    features: Annotated[tuple[str | dict[str, Any], ...], Field(min_length=1)] = ("constant",)
     label_field: str = "label"
     instance_field: str | None = None
     superpoint_field: str | None = None
-    up_axis: str | tuple[float, ...] = "z"
-    noise_codes: tuple[int, ...] = (7, 18)
+    up_axis: str | tuple[float, float, float] = "z"
+    noise_codes: Codes = (7, 18)
+    unit: Annotated[Positive | None, BeforeValidator(lambda unit: METRES_PER_UNIT.get(str(unit), unit))] = None
+    voxel_point: Literal["first", "central"] = "first"
+    scale: Positive | None = None
+    weights: dict[str, Any] | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.voxel_size, (int, float)) or not 0 < self.voxel_size < math.inf:
-            raise InputError(f"data.voxel_size must be a positive length, not {self.voxel_size!r}.")
-        if not isinstance(self.features, (list, tuple)) or not self.features:
-            raise InputError(f"data.features must be a list such as [colour] or [constant], not {self.features!r}.")
-        for setting in ("label_field", "instance_field", "superpoint_field"):
-            name = getattr(self, setting)
-            if not isinstance(name, str) and (name is not None or setting == "label_field"):
-                raise InputError(f"data.{setting} must be the name of a field, not {name!r}.")
-        object.__setattr__(self, "features", tuple(self.features))
-        object.__setattr__(self, "noise_codes", as_codes(self.noise_codes, "data.noise_codes"))
-        if isinstance(self.up_axis, list):
-            object.__setattr__(self, "up_axis", tuple(self.up_axis))
-        _ = self.rotation  # raises on a bad setting
-        for name, feature in zip(self.features, self._features, strict=True):
-            if feature.surface and feature.surface.radius > _MAX_HEIGHT_RADIUS_VOXELS * self.voxel_size:
-                raise InputError(
-                    f"The feature {name} reaches over more than {_MAX_HEIGHT_RADIUS_VOXELS} voxels of "
-                    f"{self.voxel_size:g}. Give its radius and data.voxel_size in the same unit, that of the files."
-                )
+        _ = self.rotation, self.halo  # These raise on a bad setting.
 
     @classmethod
     def from_dict(cls, description: Mapping[str, Any]) -> Preprocessing:
         return cls(**description)
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()}
+        """Plain values, but for the tensors in "weights", if a feature has any."""
+        stored = {setting.name: plain(getattr(self, setting.name)) for setting in fields(self)[:-2]}
+        stored["features"] = list(map(without_paths, self.features, self.parts))
+        states = enumerate(feature.state_dict() for feature in self.parts)
+        weights = {f"{position}.{name}": tensor for position, state in states for name, tensor in state.items()}
+        return stored | ({"weights": weights} if weights else {})
 
     @cached_property
-    def _features(self) -> list[Feature]:
-        return [Feature.parse(name) for name in self.features]
+    def parts(self) -> list[Feature]:
+        """The features, built."""
+        parts: list[Any] = [build_feature(description) for description in self.features]
+        for position, feature in enumerate(parts):
+            named = ((name.partition("."), tensor) for name, tensor in (self.weights or {}).items())
+            if state := {name: tensor for (owner, _, name), tensor in named if owner == str(position)}:
+                feature.load_state_dict(state)
+        return parts
 
     @cached_property
     def rotation(self) -> np.ndarray | None:
-        """The matrix R for which ``xyz @ R.T`` has z up, or None if z is up already."""
-        return _rotation_to_z(self.up_axis)
+        """The matrix R for which `xyz @ R.T` has z up, or None if z is up already."""
+        return rotation_to_z(self.up_axis)
 
     @property
     def in_channels(self) -> int:
-        return sum(feature.channels for feature in self._features)
+        return sum(feature.channels for feature in self.parts)
 
     @property
+    def required_fields(self) -> list[str]:
+        """What a file must hold besides coordinates, to be labelled."""
+        names = [name for feature in self.parts for name in feature.fields]
+        return list(dict.fromkeys(filter(None, [*names, self.superpoint_field])))
+
+    @cached_property
     def halo(self) -> float:
-        """How far along x and y another point can affect a point's height features, in the data's units."""
-        cell = _HEIGHT_CELL_VOXELS * self.voxel_size
-        return max(((f.surface.reach(cell) + 1) * cell for f in self._features if f.surface), default=0.0)
+        """How far along x and y another point can change what `add_heights` measures."""
+        return max((feature.reach(self.voxel_size) for feature in self._having("measure")), default=0.0)
 
     @property
+    def context(self) -> float:
+        """How far along x and y another scene can change the result of `fit`."""
+        return max((feature.reach(self.voxel_size) for feature in self._having("fit")), default=0.0)
+
+    @cached_property
     def stored_features(self) -> dict[str, Feature]:
-        """The features that ``select`` reads from a file, by attribute name."""
-        return {f.attribute: f for f in self._features if f.attribute and not f.surface}
+        """The features that `select` reads from a file, by attribute name."""
+        return {feature.stored: feature for feature in self.parts if feature.stored}
+
+    def read(
+        self,
+        chunks: Iterable[PointCloud],
+        source: str,
+        classes: ClassMap | None = None,
+        upright_like: Mapping[str, Any] | None = None,
+    ) -> Iterator[tuple[Points, PointCloud]]:
+        """Yields each chunk with its usable points, and at the end refuses a scene that would give nonsense.
+
+        Args:
+            upright_like: the training data's statistics, beside which the scene must not lie on its side.
+        """
+        rows, usable, glimpse = 0, 0, Glimpse()
+        blank = {name: feature for name, feature in self.stored_features.items() if feature.fields}
+        zero = {name: feature for name, feature in blank.items() if name in ("colour", "intensity")}
+        for chunk in chunks:
+            points = self.select(chunk, source, classes, rows)
+            rows, usable = rows + len(chunk), usable + len(points)
+            glimpse.add(points.xyz)
+            zero = {name: feature for name, feature in zero.items() if not points.attributes[name].any()}
+            if not usable:
+                blank = {name: part for name, part in blank.items() if np.isnan(part.read(chunk, source)).all()}
+            yield points, chunk
+        # LAS has colour and intensity whether or not anything filled them in.
+        if rows >= _FEWEST_BLANK_POINTS and (
+            unfilled := zero if usable >= _FEWEST_BLANK_POINTS else {} if usable else blank
+        ):
+            name, feature = next(iter(unfilled.items()))
+            raise lacking(feature, name, f"here it is {'zero' if usable else 'missing'} at every point", source)
+        require_map_coordinates(glimpse.xyz / (self.scale or 1), source)
+        if upright_like and (side := find_side(glimpse.xyz)) and side.is_plain(upright_like.get("extent") or (1, 1, 0)):
+            raise side.refusal(source, self.rotation)
 
     def select(self, cloud: PointCloud, source: str, classes: ClassMap | None = None, first_row: int = 0) -> Points:
-        """Returns the usable points of a cloud or of a chunk that starts at ``first_row``.
+        """Returns the usable points, in the model's frame, of a cloud or of a chunk that starts at `first_row`.
 
-        Rows that are non-finite, withheld or noise are left out. Labels and instances are read if ``classes`` is
-        given. Errors name ``source``.
+        Rows that are non-finite, withheld or noise, or have no value for a feature, are left out. Labels and
+        instances are read if `classes` is given. Errors name `source`.
         """
-        attributes = {name: feature.read(cloud, source) for name, feature in self.stored_features.items()}
+        attributes = {name: _table(part.read(cloud, source)) for name, part in self.stored_features.items()}
         rows = np.arange(first_row, first_row + len(cloud.xyz))
         points = Points(cloud.xyz, attributes, rows, **self.annotations(cloud, source, classes))
         usable = self._usable(cloud, points, source)
         if not usable.all():
             points = points.take(usable)
-        return points if self.rotation is None else replace(points, xyz=points.xyz @ self.rotation.T)
+        matrix = self.frame(cloud, source)
+        return points if matrix is None else points.mapped(matrix)
+
+    def frame(self, cloud: Any, source: str) -> np.ndarray | None:
+        """The matrix M for which `xyz @ M.T` of a cloud or reader is in the model's frame; None if it is already."""
+        factors = unit_factors(cloud, self.unit or 1.0, self.scale, source)
+        if (factors == 1).all():
+            return self.rotation
+        if self.unit is None and self.scale is None and factors[0] != 1:
+            warnings.warn(
+                f"{source} is converted to metres, which the model is taken to use: its training data had no known "
+                "unit. If they had this file's, pass `--scale 1` (predict) or set data.unit.",
+                stacklevel=1,
+            )
+        return np.diag(factors) if self.rotation is None else self.rotation * factors
 
     def annotations(self, cloud: PointCloud, source: str, classes: ClassMap | None) -> dict[str, np.ndarray]:
         """Returns those of "labels", "instances" and "superpoints" that apply, each int64 [N] for all rows."""
         found = {}
         if self.superpoint_field is not None:
-            found["superpoints"] = as_ids(self._annotation("superpoint_field", cloud, source), source, "superpoint")
+            found["superpoints"] = whole_numbers(cloud, self._named("superpoint_field", cloud, source), source)
         if classes is None:
             return found
-        labels = found["labels"] = _labels(self._annotation("label_field", cloud, source), cloud.xyz, classes, source)
+        labels = found["labels"] = classes.read(cloud, self._named("label_field", cloud, source), source)
         if self.instance_field is not None:
-            ids = as_ids(self._annotation("instance_field", cloud, source), source, "instance")
+            ids = whole_numbers(cloud, self._named("instance_field", cloud, source), source)
             # Many data sets number their objects per class, so an object is a pair of id and class.
             found["instances"] = np.where(np.isin(labels, classes.things) & (ids >= 0), ids * len(classes) + labels, -1)
         return found
 
-    def add_heights(self, points: Points, anchor: np.ndarray) -> Points:
-        """Adds the height features. They are right for points that have all others within ``halo`` around them.
+    def fit(self, pieces: Callable[[], Iterable[np.ndarray]], anchor: np.ndarray) -> dict[str, Lookup]:
+        """Shows a whole scene to the features that need it: `pieces()` of its xyz, whose minimum is `anchor`."""
+        return {feature.key: feature.fit(pieces(), anchor) for feature in self._having("fit")}
 
-        ``anchor`` [3] fixes the grid. Pass the same one, the scene's minimum, for all parts of a scene.
+    def add_fitted(self, points: Points, lookups: Mapping[str, Lookup]) -> Points:
+        fitted = {key: _table(lookup(points.xyz)) for key, lookup in lookups.items()}
+        return replace(points, attributes=points.attributes | fitted)
+
+    def add_heights(self, points: Points, anchor: np.ndarray, lookups: Mapping[str, Lookup] | None = None) -> Points:
+        """Adds the features that look around. They are right for points that have all others within `halo`.
+
+        Args:
+            anchor: [3], fixes the grid. Pass the same one, the scene's minimum, for all parts of a scene.
+            lookups: from `fit`. By default the points are the whole scene, unless they carry the results already.
         """
-        surfaces = {feature.name: feature.surface for feature in self._features if feature.surface}
-        if not surfaces:
-            return points
-        xyz = points.xyz - self._grid_origin(anchor)
-        xyz[:, 2] = self._rounded(points.xyz[:, 2] - anchor[2])
-        heights = heights_above(xyz, list(surfaces.values()), _HEIGHT_CELL_VOXELS * self.voxel_size)
-        added = {name: heights[:, [column]] for column, name in enumerate(surfaces)}
-        return replace(points, attributes=points.attributes | added)
+        if any(feature.key not in points.attributes for feature in self._having("fit")):
+            points = self.add_fitted(points, lookups or self.fit(lambda: [points.xyz], anchor))
+        attributes = dict(points.attributes)
+        if measuring := self._having("measure"):
+            xyz = points.xyz - self._grid_origin(anchor)
+            xyz[:, 2] = self._rounded(points.xyz[:, 2] - anchor[2])
+            for kind in dict.fromkeys(feature.measure_together.__func__ for feature in measuring):  # type: ignore[attr-defined]
+                alike = [feature for feature in measuring if feature.measure_together.__func__ is kind]  # type: ignore[attr-defined]
+                results = alike[0].measure_together(alike, Points(xyz, attributes), self.voxel_size)
+                attributes |= {feature.key: _table(values) for feature, values in zip(alike, results, strict=True)}
+        return replace(points, attributes=attributes)
 
     def sample_voxels(
         self, points: Points, anchor: np.ndarray, pick: int | np.random.Generator = 0
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns the row that stands for each voxel, int64 [V], and the voxel of each point, int64 [n].
 
-        A voxel is represented by its ``pick``-th point (counting round), or by a random one given a generator.
+        A voxel is represented by its `pick`-th point (counting round), or by a random one given a generator.
         """
-        priority = pick.random(len(points)) if isinstance(pick, np.random.Generator) else None
-        rows, voxel_of_point = voxel_sample(points.xyz, self.voxel_size, self._grid_origin(anchor), priority)
+        xyz, origin, priority = points.xyz, self._grid_origin(anchor), None
+        layered = [feature for feature in self._having("strata") if feature.key in points.attributes]
+        if isinstance(pick, np.random.Generator):
+            priority = pick.random(len(points))
+        elif self.voxel_point == "central":
+            offsets = (xyz - origin) / self.voxel_size
+            offsets -= np.floor(offsets) + _NEAR_CENTRE
+            priority = np.einsum("ij,ij->i", offsets, offsets)
+        if layered:  # Each stratum gets a layer of cells of its own.
+            cells = np.floor((xyz - origin) / self.voxel_size)
+            for feature in layered:
+                cells[:, 2] = 8 * cells[:, 2] + feature.strata(points.attributes[feature.key]).reshape(-1)
+            rows, voxel_of_point = voxel_sample(cells, 1.0, np.zeros(3), priority)
+        else:
+            rows, voxel_of_point = voxel_sample(xyz, self.voxel_size, origin, priority)
         if not isinstance(pick, np.random.Generator) and pick:
             counts = np.bincount(voxel_of_point)
-            rows = np.argsort(voxel_of_point, kind="stable")[np.cumsum(counts) - counts + pick % counts]
+            order = np.lexsort([voxel_of_point] if priority is None else [priority, voxel_of_point])
+            rows = order[np.cumsum(counts) - counts + pick % counts]
         return rows, voxel_of_point
 
     def columns(self, xyz: np.ndarray, anchor: np.ndarray) -> np.ndarray:
         """Returns float64 [n, 2], the whole-numbered x and y of each point's voxel."""
         return np.floor((xyz[:, :2] - self._grid_origin(anchor)[:2]) / self.voxel_size)
 
-    def to_sample(self, voxels: Points, name: str = "") -> Sample:
+    def to_sample(self, voxels: Points, name: str = "", anchor: np.ndarray | None = None) -> Sample:
         """Returns the network's input for a crop or tile that holds one point per voxel, and at least one."""
         origin, _ = voxels.bounds()
         xyz = self._rounded(voxels.xyz - origin).astype(np.float32)
-        columns = [feature.encode(voxels, xyz, self.voxel_size) for feature in self._features]
+        columns = []
+        for feature in self.parts:
+            values = voxels.attributes.get(feature.key, voxels.attributes.get(feature.stored or "", xyz[:, :0]))
+            columns.append(column := _table(feature.encode(values, xyz, self.voxel_size)))
+            wanted = (len(xyz), feature.channels)
+            require(column.shape == wanted, f"The feature {feature.key} gave {column.shape} values, not {wanted}.")
         instances = None if voxels.instances is None else _renumbered(voxels.instances)
         superpoints = None if voxels.superpoints is None else np.unique(voxels.superpoints, return_inverse=True)[1]
-        features = np.concatenate(columns, axis=1, dtype=np.float32)
-        return Sample(xyz, features, voxels.labels, instances, superpoints, name, origin)
+        sample = Sample(xyz, np.concatenate(columns, axis=1), voxels.labels, instances, superpoints, name, origin)
+        if anchor is not None:
+            sample.grid_offset = (origin - self._grid_origin(anchor)) % self.voxel_size
+        return sample
 
     def voxelise(self, points: Points, anchor: np.ndarray, pick: int = 0) -> tuple[Sample, np.ndarray]:
-        """``sample_voxels`` and ``to_sample`` in one. Returns the sample and each point's row in it."""
+        """`sample_voxels` and `to_sample` in one. Returns the sample and each point's row in it."""
         rows, voxel_of_point = self.sample_voxels(points, anchor, pick)
-        return self.to_sample(points.take(rows)), voxel_of_point
+        return self.to_sample(points.take(rows), anchor=anchor), voxel_of_point
+
+    def _having(self, step: str) -> list[Feature]:
+        return [feature for feature in self.parts if feature.has(step)]
 
     def _grid_origin(self, anchor: np.ndarray) -> np.ndarray:
         return anchor - _GRID_SHIFT * self.voxel_size
@@ -195,55 +301,22 @@ class Preprocessing:
             usable &= ~np.isin(scalar_field(cloud, "classification", source), self.noise_codes)
         return usable
 
-    def _annotation(self, setting: str, cloud: PointCloud, source: str) -> np.ndarray:
-        name = getattr(self, setting)
+    def _named(self, setting: str, cloud: PointCloud, source: str) -> str:
+        name: str = getattr(self, setting)
         if name not in cloud.fields:
             raise InputError(
                 f"{source} has no {setting.replace('_', ' ')} '{name}': {describe_fields(cloud)}. "
                 f"Name the right one with data.{setting}."
             )
-        return scalar_field(cloud, name, source)
+        return name
 
 
-def _labels(codes: np.ndarray, xyz: np.ndarray, classes: ClassMap, source: str) -> np.ndarray:
-    """Encodes the codes. Rows without a position, such as a depth image's empty pixels, may hold any filler."""
-    if np.isfinite(xyz).all():
-        return classes.encode(codes, source)
-    meant = np.isfinite(xyz).all(axis=1) | np.isin(codes, [code for own in classes.codes for code in own])
-    labels = np.full(len(codes), IGNORED, dtype=np.int64)
-    labels[meant] = classes.encode(codes[meant], source)
-    return labels
-
-
-def as_ids(values: np.ndarray, source: str, what: str) -> np.ndarray:
-    """Casts ids to int64. Some programs store them as floats, with NaN or the largest float for none."""
-    if values.dtype.kind == "f":
-        values = np.where(np.abs(values) < np.float64(2**63), values, IGNORED)
-        if (fractional := values != np.rint(values)).any():
-            raise InputError(
-                f"{source}: {what} ids must be whole numbers, but one is {values[fractional][0]}. "
-                f"Check data.{what}_field."
-            )
-    return values.astype(np.int64)
+def _table(values: np.ndarray) -> np.ndarray:
+    values = np.asarray(values, dtype=np.float32)
+    return values[:, None] if values.ndim == 1 else values
 
 
 def _renumbered(instances: np.ndarray) -> np.ndarray:
     renumbered = np.full_like(instances, -1)
     renumbered[instances >= 0] = np.unique(instances[instances >= 0], return_inverse=True)[1]
     return renumbered
-
-
-def _rotation_to_z(up_axis: Any) -> np.ndarray | None:
-    named = {sign + name: np.eye(3)[axis] * int(sign + "1") for axis, name in enumerate("xyz") for sign in ("", "-")}
-    try:
-        up = named[up_axis] if isinstance(up_axis, str) else np.array(up_axis, dtype=np.float64).reshape(3)
-    except (KeyError, TypeError, ValueError):
-        up = np.zeros(3)
-    if not 0 < np.linalg.norm(up) < math.inf:
-        raise InputError(f"data.up_axis must be x, y, z, -x, -y, -z or a vector like [0, -1, -1], not {up_axis!r}.")
-    sideways = math.hypot(up[0], up[1])
-    if sideways == 0 and up[2] > 0:
-        return None
-    hinge = np.array([up[1], -up[0], 0]) / sideways if sideways else np.array([1.0, 0, 0])
-    matrix = Rotation.from_rotvec(hinge * math.atan2(sideways, up[2])).as_matrix()
-    return np.rint(matrix) if isinstance(up_axis, str) else matrix

@@ -24,6 +24,8 @@ class Sample:
         superpoints: int64 [n], numbered from 0.
         name: The scene's name.
         origin: float64 [3]. ``xyz + origin`` are the coordinates before the shift.
+        candidates: bool [n, classes], what each point with a partial label may be. Its label is -1.
+        grid_offset: float64 [3]. `floor((xyz + grid_offset) / voxel_size)` are the voxels.
     """
 
     xyz: np.ndarray
@@ -33,6 +35,8 @@ class Sample:
     superpoints: np.ndarray | None = None
     name: str = ""
     origin: np.ndarray = field(default_factory=lambda: np.zeros(3))
+    candidates: np.ndarray | None = None
+    grid_offset: np.ndarray = field(default_factory=lambda: np.zeros(3))
 
     def __len__(self) -> int:
         return len(self.xyz)
@@ -48,13 +52,19 @@ def collate(
 
     xyz = torch.from_numpy(np.concatenate([sample.xyz for sample in samples]))
     offsets = torch.from_numpy(np.cumsum([0, *map(len, samples)], dtype=np.int64))
+    positions = xyz
+    if getattr(geometry_builder, "on_voxel_grid", False):
+        positions = torch.from_numpy(
+            np.concatenate([each.xyz + each.grid_offset for each in samples], dtype=np.float32)
+        )
     return PointBatch(
         xyz,
         torch.from_numpy(np.concatenate([sample.features for sample in samples])),
         offsets,
-        geometry=None if geometry_builder is None else geometry_builder(xyz, offsets),
+        geometry=None if geometry_builder is None else geometry_builder(positions, offsets),
         labels=joined([sample.labels for sample in samples]),
         instances=joined([sample.instances for sample in samples]),
         superpoints=joined([sample.superpoints for sample in samples]),
+        candidates=joined([sample.candidates for sample in samples]),
         names=tuple(sample.name for sample in samples),
     )

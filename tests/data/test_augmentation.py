@@ -92,12 +92,12 @@ def test_mixed_scenes_share_no_objects_or_superpoints(points):
     ("settings", "message"),
     [
         ({"spin": {}}, r"data\.augment\.spin.*rotate"),
-        ({"rotate": {"angle": 3}}, r"data\.augment\.rotate takes probability, degrees"),
+        ({"rotate": {"angle": 3}}, r"data\.augment\.rotate\.angle.*probability, degrees"),
         ({"rotate": True}, "null for off"),
-        ({"scale": {"factor": 2}}, r"data\.augment\.scale: factor must be a pair"),
-        ({"thin": {"keep": [0.9, 0.1]}}, "keep must be a pair"),
-        ({"flip": {"probability": 50}}, "up to 1"),
-        (["rotate"], "must map names"),
+        ({"scale": {"factor": 2}}, r"data\.augment\.scale\.factor=2 cannot"),
+        ({"thin": {"keep": [0.9, 0.1]}}, r"keep.*range \[low, high\]"),
+        ({"flip": {"probability": 50}}, "equal to 1"),
+        (["rotate"], "maps names"),
     ],
 )
 def test_bad_settings_are_explained(settings, message):

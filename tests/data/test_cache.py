@@ -97,9 +97,9 @@ def test_bad_scene_is_named_and_preparation_resumes_after_it(root, prepare, read
     bad.write_bytes((root / "train/a.ply").read_bytes()[:-50])
     with pytest.raises(InputError, match=r"z\.ply"):
         prepare()
-    write_cloud(bad, field_scan(600))
+    write_cloud(bad, field_scan(600, seed=7))
     prepare()
-    assert sorted(reads) == ["a", "b", "c", "z", "z"]
+    assert sorted(reads) == ["a", "b", "c", "z"]
 
 
 def test_ranks_that_start_together_prepare_each_scene_once(prepare, reads):

@@ -24,7 +24,7 @@ def test_description_survives_a_round_trip():
     assert MAP.things == (1,)
 
 
-@pytest.mark.parametrize("code", [3, 77, -1, 2.5, np.nan])
+@pytest.mark.parametrize("code", [3, 77, -1])
 def test_unknown_code_is_named_with_its_file(code):
     with pytest.raises(InputError, match=rf"scan\.laz: label {code} is outside.*data\.ignore"):
         MAP.encode(np.array([2, code]), "scan.laz")
@@ -38,9 +38,9 @@ def test_unknown_code_is_named_with_its_file(code):
         ({"classes": ["a", "a"]}, "'a' is used twice"),
         ({"classes": ["a", {"name": "b", "codes": 0}]}, "Code 0 appears twice"),
         ({"classes": ["a"], "ignore": 0}, "Code 0 appears twice"),
-        ({"classes": [{"name": "a", "code": 1}]}, "may have codes"),
-        ({"classes": [{"name": "a", "codes": []}]}, "no codes"),
-        ({"classes": [{"name": "a", "codes": "1"}]}, "whole number"),
+        ({"classes": [{"name": "a", "code": 1}]}, r"classes\[0\]\.code.*Did you mean"),
+        ({"classes": [{"name": "a", "codes": []}]}, "at least 1 item"),
+        ({"classes": [{"name": "a", "codes": "1"}]}, "valid integer"),
         ({"classes": [{"name": "a", "codes": 1, "output": 2}]}, "not one of its codes"),
     ],
 )

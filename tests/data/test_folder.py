@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from stratformer.data.demo import DemoDataset
-from stratformer.data.setup import DataSetup, open_dataset
+from stratformer.data.setup import DataSetup
+from stratformer.data.sources import open_dataset
 from stratformer.errors import InputError
 from stratformer.io import PointCloud, write_cloud
 from tests.data.helpers import field_scan, first_samples, setup_for, write_folder
@@ -35,8 +36,8 @@ def test_splits_can_be_listed(root):
 
 
 def test_columns_of_headerless_text_can_be_named(tmp_path):
-    cloud = field_scan(50)
-    for split in ("train", "val"):
+    for seed, split in enumerate(("val", "train")):
+        cloud = field_scan(50, seed=seed)
         (tmp_path / split).mkdir()
         np.savetxt(tmp_path / split / "a.txt", np.column_stack([cloud.fields["label"], cloud.xyz]))
     train = setup_for(tmp_path, dataset={"kind": "folder", "columns": "label x y z"}).prepare(0)
@@ -62,7 +63,7 @@ def test_missing_and_empty_folders_are_named(root):
 
 @pytest.mark.parametrize("split", ["train", "val", "test"])
 def test_one_unknown_label_in_any_file_stops_the_run_before_it_starts(root, split):
-    cloud = field_scan(400)
+    cloud = field_scan(400, seed=7)
     cloud.fields["label"][-1] = 42
     write_cloud(root / split / "late.ply", cloud)
     with pytest.raises(InputError, match=r"late\.ply: label 42"):
@@ -81,22 +82,17 @@ def test_split_of_ignored_labels_is_refused(root):
 
 
 def test_doubtful_scenes_are_reported_but_do_not_stop_the_run(root, caplog):
-    black = field_scan(50)
+    grey = field_scan(50, seed=7)
     for channel in ("red", "green", "blue"):
-        black.fields[channel][:] = 0
-    write_cloud(root / "train/black.ply", black)
-    write_cloud(root / "train/void.ply", PointCloud(black.xyz * np.nan, black.fields))
-    write_cloud(root / "test/hidden.ply", black.with_fields({"rgb": np.uint8(black.xyz)}))
+        grey.fields[channel][:] = 9
+    write_cloud(root / "train/grey.ply", grey)
+    write_cloud(root / "train/void.ply", PointCloud(grey.xyz * np.nan, grey.fields))
+    write_cloud(root / "test/hidden.ply", PointCloud(grey.xyz + 1, {"rgb": np.uint8(grey.xyz)}))
     classes = [{"name": "ground", "codes": [2, 4]}, {"name": "water", "codes": 9}]
     train = setup_for(root, features=["colour"], classes=classes).prepare(0)
-    assert {sample.name for sample in first_samples(train, 99)} == {"a", "b", "black"}
-    for words in ("same colour", "black.ply", "no usable points", "void.ply", "hidden.ply", "'water' has no points"):
+    assert {sample.name for sample in first_samples(train, 99)} == {"a", "b", "grey"}
+    for words in ("same colour", "grey.ply", "no usable points", "void.ply", "hidden.ply", "'water' has no points"):
         assert words in caplog.text
-
-
-def test_training_on_a_val_file_is_reported(root, caplog):
-    setup_for(root, dataset={"kind": "folder", "splits": {"val": "train/b.ply"}}).prepare(0)
-    assert "1 val scene(s) are in the train split as well" in caplog.text
 
 
 def test_a_class_may_claim_a_noise_code(root):
@@ -111,12 +107,12 @@ def test_a_class_may_claim_a_noise_code(root):
         ({"voxel": 1}, r"no setting 'data\.voxel'\. Did you mean 'data\.voxel_size'"),
         ({"voxel_size": None}, r"data\.voxel_size is not set"),
         ({"classes": None}, r"data\.classes is not set"),
-        ({"label_field": None}, r"data\.label_field must be the name"),
-        ({"instance_field": 7}, r"data\.instance_field must be the name"),
+        ({"label_field": None}, r"data\.label_field=None"),
+        ({"instance_field": 7}, r"data\.instance_field=7"),
         ({"crop_points": 0}, r"data\.crop_points"),
-        ({"crop_shape": "ball"}, "column or sphere"),
+        ({"crop_shape": "ball"}, "'column' or 'sphere'"),
         ({"classes": ["a"], "instance_field": "instance"}, "thing: true"),
-        ({"dataset": {"kind": "os.system"}}, r"Unknown data\.dataset\.kind"),
+        ({"dataset": {"kind": "os.system"}}, r"kind=os\.system is not one of"),
         ({"dataset": {"kind": "folder", "area": 5}}, r"data\.dataset\.area"),
     ],
 )
@@ -146,13 +142,11 @@ def test_patterns_pass_over_the_files_that_accompany_scans(root):
     assert names(root, "train", splits={"train": "train/*"}) == ["a", "b"]
 
 
-def test_nan_labels_can_be_ignored_as_the_message_says(root):
+def test_nan_labels_are_ignored(root):
     cloud = field_scan(400)
     cloud.fields["label"] = np.where(np.arange(400) < 30, np.nan, cloud.fields["label"])
     write_cloud(root / "train/a.ply", cloud)
-    with pytest.raises(InputError, match=r"a\.ply: label nan.*-1 stands for nan"):
-        setup_for(root).prepare(0)
-    assert sum(setup_for(root, ignore=[-1]).prepare(0).statistics["label_counts"]) == 770
+    assert sum(setup_for(root).prepare(0).statistics["label_counts"]) == 770
 
 
 def test_the_largest_float_is_no_instance_id(root):
@@ -162,10 +156,7 @@ def test_the_largest_float_is_no_instance_id(root):
         assert (setup.preprocessing.select(cloud, "trees", setup.classes).instances >= 0).tolist() == [1, 0, 0]
 
 
-@pytest.mark.parametrize(("unit", "suits"), [(1, True), (1e3, False), (1e-5, False)])
-def test_scans_in_another_unit_are_reported(tmp_path, caplog, unit, suits):
-    cloud = field_scan(400)
-    for split in ("train", "val"):
-        write_cloud(tmp_path / split / "a.ply", PointCloud(cloud.xyz * unit, cloud.fields))
-    setup_for(tmp_path).prepare(0)
+@pytest.mark.parametrize(("voxel_size", "suits"), [(0.25, True), (0.00025, False)])
+def test_scans_in_another_unit_are_reported(root, caplog, voxel_size, suits):
+    setup_for(root, voxel_size=voxel_size).prepare(0)
     assert ("another unit" not in caplog.text) == suits

@@ -1,13 +1,15 @@
 """An augmentation that makes clutter, by pasting objects from other training scenes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Annotated, Literal
 
 import numpy as np
+from pydantic import Field
 from scipy.spatial import cKDTree
 from scipy.spatial.transform import Rotation
 
-from stratformer._settings import require, require_between, require_choice
+from stratformer.data.augment.pipeline import Draw
 from stratformer.data.augment.placement import (
     Body,
     HeightMap,
@@ -17,15 +19,15 @@ from stratformer.data.augment.placement import (
     subsample,
     support_normal,
 )
-from stratformer.data.points import Points
-
-Draw = Callable[[np.random.Generator], Points]
+from stratformer.data.augment.transforms import Degrees, Range
+from stratformer.data.points import NORMALS, Points
+from stratformer.settings import Fraction, Positive, Whole, require, settings
 
 _LEAST_POINTS = 16  # a smaller object is a sliver at the edge of a crop
 _GROUND_POINTS = 2048
 
 
-@dataclass
+@settings()
 class PasteObjects:
     """Stand objects of other scenes beside, against and on top of a scene's own. Scenes without instances pass through.
 
@@ -46,31 +48,22 @@ class PasteObjects:
             facing it, and points that they hide are removed.
     """
 
-    count: Sequence[int] = (0, 6)
-    up: str = "axis"
-    touching: float = 0.4
-    stacked: float = 0.1
-    leaning: float = 0.0
-    tilt: float = 30.0
-    spin: float = 180.0
-    scale: Sequence[float] = (0.8, 1.2)
-    stretch: float = 0.1
-    recolour: float = 0.5
+    count: Range[Whole] = (0, 6)
+    up: Literal["axis", "plane"] = "axis"
+    touching: Fraction = 0.4
+    stacked: Fraction = 0.1
+    leaning: Fraction = 0.0
+    tilt: Degrees = 30.0
+    spin: Degrees = 180.0
+    scale: Range[Positive] = (0.8, 1.2)
+    stretch: Annotated[Fraction, Field(le=0.9)] = 0.1
+    recolour: Fraction = 0.5
     single_view: bool = False
 
-    adds_points = True
+    adds_points = in_file_frame = True
 
     def __post_init__(self) -> None:
-        require_choice("up", self.up, ("axis", "plane"))
-        require_between(
-            0, 1, touching=self.touching, stacked=self.stacked, leaning=self.leaning, recolour=self.recolour
-        )
-        require_between(0, 180, tilt=self.tilt, spin=self.spin)
-        require_between(0, 0.9, stretch=self.stretch)
-        require(self.touching + self.stacked <= 1, "The shares touching and stacked must not add up to more than 1.")
-        for name, bounds, least in (("count", self.count, 0), ("scale", self.scale, 0.01)):
-            valid = isinstance(bounds, Sequence) and len(bounds) == 2 and least <= bounds[0] <= bounds[1]
-            require(valid, f"{name} must be a range [low, high] from at least {least}, got {bounds!r}.")
+        require(self.touching + self.stacked <= 1, "data.augment.paste: touching and stacked add up to more than 1.")
 
     def __call__(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
         """Return `points` with objects from `draw(rng)`, which gives a random training scene."""
@@ -126,6 +119,8 @@ class PasteObjects:
             return
         shift = np.append(position, heights.resting_height(position, ground))
         attributes = dict(donor.attributes)
+        if NORMALS in attributes:  # Zeros are estimated anew.
+            attributes[NORMALS] = np.zeros_like(attributes[NORMALS])
         if "colour" in attributes and rng.random() < self.recolour:
             attributes["colour"] = _recoloured(attributes["colour"], rng)
         scene.add(replace(donor, xyz=body.xyz + shift, attributes=attributes), lambda xyz: heights.covered(xyz, shift))

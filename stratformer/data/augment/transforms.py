@@ -5,43 +5,37 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Annotated, ClassVar, TypeVar
 
 import numpy as np
+from pydantic import AfterValidator, Field
 from scipy.spatial.transform import Rotation
 
 from stratformer.data.augment.pipeline import Draw
 from stratformer.data.points import Points
-from stratformer.errors import InputError
+from stratformer.settings import Fraction, NonNegative, Positive, settings
 
 _WAVES = 3
+_Number = TypeVar("_Number")
 
 
-def _number(default: float, most: float = math.inf, positive: bool = False) -> Any:
-    return field(default=default, metadata={"most": most, "positive": positive})
+def _rising(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError("it must be a range [low, high]")
+    return pair
 
 
-def _interval(low: float, high: float, most: float = math.inf) -> Any:
-    return field(default=(low, high), metadata={"most": most, "positive": True})
+Range = Annotated[tuple[_Number, _Number], AfterValidator(_rising)]
+Degrees = Annotated[NonNegative, Field(le=180)]
+Slope = Annotated[NonNegative, Field(le=80)]
 
 
-@dataclass(frozen=True)
+@settings()
 class Transform(ABC):
     """Applies a change with some probability."""
 
-    probability: float = _number(1.0, most=1)
-
-    def __post_init__(self) -> None:
-        for setting in fields(self):
-            value, is_interval = getattr(self, setting.name), isinstance(setting.default, tuple)
-            most, positive = setting.metadata["most"], setting.metadata["positive"]
-            numbers = list(value) if is_interval and isinstance(value, (list, tuple)) else [value]
-            fits = all(isinstance(x, (int, float)) and 0 <= x <= most and (x > 0 or not positive) for x in numbers)
-            if not fits or len(numbers) != 1 + is_interval or numbers[0] > numbers[-1]:
-                wanted = "a pair [low, high] of numbers" if is_interval else "a number"
-                limits = ("above 0" if positive else "from 0") + (f" up to {most:g}" if most < math.inf else "")
-                raise InputError(f"{setting.name} must be {wanted} {limits}, not {value!r}.")
+    probability: Fraction = 1.0
 
     def __call__(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
         return self.apply(points, rng, draw) if rng.random() < self.probability else points
@@ -50,12 +44,12 @@ class Transform(ABC):
     def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points: ...
 
 
-@dataclass(frozen=True)
+@settings()
 class Mix(Transform):
     """Overlays a turned part of another scene on the same floor, so that objects are seen out of context (Mix3D)."""
 
     adds_points: ClassVar[bool] = True
-    probability: float = _number(0.5, most=1)
+    probability: Fraction = 0.5
 
     def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
         other = draw(rng)
@@ -69,78 +63,79 @@ class Mix(Transform):
         return Points.concatenate([points, other])
 
 
-@dataclass(frozen=True)
+@settings()
 class Thin(Transform):
     """Keeps a random share of the points, as a sparser scan would. The share is uniform on a log scale."""
 
-    keep: Sequence[float] = _interval(0.3, 1.0, most=1)
+    keep: Range[Annotated[Positive, Field(le=1)]] = (0.3, 1.0)
 
     def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
         chances = rng.random(len(points))
         return points.take(chances <= max(_log_uniform(rng, self.keep), chances.min()))
 
 
-@dataclass(frozen=True)
+@settings()
 class Stretch(Transform):
     """Scales heights alone, by a factor that is uniform on a log scale."""
 
-    factor: Sequence[float] = _interval(0.8, 1.25)
+    factor: Range[Positive] = (0.8, 1.25)
 
     def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
-        return _mapped(points, np.diag([1, 1, _log_uniform(rng, self.factor)]))
+        return points.mapped(np.diag([1, 1, _log_uniform(rng, self.factor)]))
 
 
-@dataclass(frozen=True)
+@settings()
 class Scale(Transform):
     """Scales all axes alike."""
 
-    factor: Sequence[float] = _interval(0.9, 1.1)
+    factor: Range[Positive] = (0.9, 1.1)
 
     def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
-        return replace(points, xyz=points.xyz * rng.uniform(self.factor[0], self.factor[1]))
+        return points.mapped(np.eye(3) * rng.uniform(*self.factor))
 
 
-@dataclass(frozen=True)
+@settings()
 class Flip(Transform):
     """Mirrors x and y, each with its own probability."""
 
-    x: float = _number(0.5, most=1)
-    y: float = _number(0.5, most=1)
+    x: Fraction = 0.5
+    y: Fraction = 0.5
 
     def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
-        return _mapped(points, np.diag(np.where(rng.random(3) < [self.x, self.y, 0], -1.0, 1.0)))
+        return points.mapped(np.diag(np.where(rng.random(3) < [self.x, self.y, 0], -1.0, 1.0)))
 
 
-@dataclass(frozen=True)
+@settings()
 class Rotate(Transform):
     """Turns about the up axis by up to ``degrees`` either way."""
 
-    degrees: float = _number(180.0, most=180)
+    degrees: Degrees = 180.0
 
     def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
         return _turned(points, np.array([0, 0, 1]), rng.uniform(-self.degrees, self.degrees))
 
 
-@dataclass(frozen=True)
+@settings()
 class Tilt(Transform):
     """Turns about a random horizontal axis by up to ``degrees``."""
 
-    degrees: float = _number(5.0, most=180)
+    degrees: Degrees = 5.0
 
     def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
         return _turned(points, _heading(rng), rng.uniform(0, self.degrees))
 
 
-@dataclass(frozen=True)
+@settings()
 class Terrain(Transform):
     """Puts the scene on a hillside with folds. Points move only vertically, so walls and trees stay upright.
 
     The hillside is up to ``degrees`` steep. The folds add up to ``fold_degrees``, and repeat every ``wavelength``.
     """
 
-    degrees: float = _number(30.0, most=80)
-    fold_degrees: float = _number(20.0, most=80)
-    wavelength: Sequence[float] = _interval(15.0, 100.0)
+    degrees: Slope = 30.0
+    fold_degrees: Slope = 20.0
+    wavelength: Range[Positive] = (15.0, 100.0)
+    lengths = ("wavelength",)
 
     def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
         xyz = points.xyz.copy()
@@ -152,15 +147,16 @@ class Terrain(Transform):
         return replace(points, xyz=xyz)
 
 
-@dataclass(frozen=True)
+@settings()
 class Elastic(Transform):
     """Moves points along a smooth random field: by ``magnitude`` (standard deviation per axis), varying over ``size``.
 
     The field is a sum of waves, whose cost does not depend on the scene's extent as that of a noise grid would.
     """
 
-    size: Sequence[float] = _interval(0.8, 4.0)
-    magnitude: float = _number(0.05)
+    size: Range[Positive] = (0.8, 4.0)
+    magnitude: NonNegative = 0.05
+    lengths = ("size", "magnitude")
 
     def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
         sizes = np.array([_log_uniform(rng, self.size) for _ in range(4 * _WAVES)])
@@ -171,26 +167,41 @@ class Elastic(Transform):
         return replace(points, xyz=points.xyz + np.array(waves).T @ (amplitudes * math.sqrt(2) * self.magnitude))
 
 
-@dataclass(frozen=True)
+@settings()
 class Jitter(Transform):
     """Adds Gaussian noise to the coordinates, limited to ``clip`` either way."""
 
-    sigma: float = _number(0.005)
-    clip: float = _number(math.inf)
+    sigma: NonNegative = 0.005
+    clip: Annotated[float, Field(ge=0, allow_inf_nan=True)] = math.inf
+    lengths = ("sigma", "clip")
 
     def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
         noise = rng.standard_normal(points.xyz.shape, dtype=np.float32) * self.sigma
         return replace(points, xyz=points.xyz + noise.clip(-self.clip, self.clip))
 
 
-@dataclass(frozen=True)
+@settings()
+class AutoContrast(Transform):
+    """Stretches each colour channel a random part of the way to the full range."""
+
+    probability: Fraction = 0.2
+
+    def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
+        if (colour := points.attributes.get("colour")) is None:
+            return points
+        low, spread = colour.min(axis=0), np.ptp(colour, axis=0)
+        full = np.divide(colour - low, spread, out=colour.copy(), where=spread > 0)
+        return replace(points, attributes=points.attributes | {"colour": colour + (full - colour) * rng.random()})
+
+
+@settings()
 class ColourJitter(Transform):
     """Changes brightness and contrast by up to these shares, shifts each channel, and adds noise. Colour is 0..1."""
 
-    brightness: float = _number(0.2, most=1)
-    contrast: float = _number(0.2, most=1)
-    shift: float = _number(0.05, most=1)
-    noise: float = _number(0.02, most=1)
+    brightness: Fraction = 0.2
+    contrast: Fraction = 0.2
+    shift: Fraction = 0.05
+    noise: Fraction = 0.02
 
     def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
         if (colour := points.attributes.get("colour")) is None:
@@ -203,12 +214,12 @@ class ColourJitter(Transform):
         return replace(points, attributes=points.attributes | {"colour": colour.clip(0, 1)})
 
 
-@dataclass(frozen=True)
+@settings()
 class ColourDrop(Transform):
     """Replaces all colour by the ``grey`` level: 0 makes the feature "colour" zero, 0.5 makes "signed_colour" zero."""
 
-    probability: float = _number(0.2, most=1)
-    grey: float = _number(0.0, most=1)
+    probability: Fraction = 0.2
+    grey: Fraction = 0.0
 
     def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
         if (colour := points.attributes.get("colour")) is None:
@@ -216,12 +227,8 @@ class ColourDrop(Transform):
         return replace(points, attributes=points.attributes | {"colour": np.full_like(colour, self.grey)})
 
 
-def _mapped(points: Points, matrix: np.ndarray) -> Points:
-    return replace(points, xyz=points.xyz @ matrix.T)
-
-
 def _turned(points: Points, axis: np.ndarray, degrees: float) -> Points:
-    return _mapped(points, Rotation.from_rotvec(axis * math.radians(degrees)).as_matrix())
+    return points.mapped(Rotation.from_rotvec(axis * math.radians(degrees)).as_matrix())
 
 
 def _heading(rng: np.random.Generator) -> np.ndarray:

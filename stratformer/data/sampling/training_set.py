@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from stratformer.data.augment.pipeline import Augmentations
-from stratformer.data.classes import ClassMap
+from stratformer.data.classes import IGNORED, ClassMap, Names
 from stratformer.data.points import Points
 from stratformer.data.preprocessing import Preprocessing
 from stratformer.data.samples import Sample
 from stratformer.data.sampling.plan import BatchPlan, SampleKey
 from stratformer.data.store.prepared import PreparedScene
 from stratformer.data.store.statistics import nearest_rows
-from stratformer.errors import InputError
+from stratformer.settings import Count, Fraction, require, settings
 
 _SAMPLE_STREAM = 2
 # A square in a disc covers 64% of it, and thinning empties voxels, so a crop is cut from a disc with more of them.
@@ -26,36 +25,25 @@ _VOXEL_GROWTH = 2  # augmentation may spread a scene over this many times its vo
 _MEASURED_CROPS = 16
 
 
-@dataclass(frozen=True)
+@settings("data")
 class Sampling:
     """How crops are cut, drawn and batched. The fields are the keys of the same names in the ``data`` config."""
 
-    crop_points: int
-    batch_points: int
-    crop_shape: str = "column"
-    crop_balance: float = 0.0
-    crop_classes: Sequence[str] | None = None
-    scenes_per_step: int | None = None
-    draw: str = "by_size"
-    passes: int = 1
-
-    def __post_init__(self) -> None:
-        for name in ("crop_points", "batch_points", "passes", "scenes_per_step"):
-            value = getattr(self, name)
-            if not (isinstance(value, int) and value > 0) and (name, value) != ("scenes_per_step", None):
-                raise InputError(f"data.{name} must be a positive whole number, not {value!r}.")
-        for name, choices in (("crop_shape", ("column", "sphere")), ("draw", ("by_size", "uniform"))):
-            if getattr(self, name) not in choices:
-                raise InputError(f"data.{name} must be {' or '.join(choices)}, not {getattr(self, name)!r}.")
-        if not (isinstance(self.crop_balance, (int, float)) and 0 <= self.crop_balance <= 1):
-            raise InputError(f"data.crop_balance is a probability between 0 and 1, not {self.crop_balance!r}.")
+    crop_points: Count
+    batch_points: Count
+    crop_shape: Literal["column", "sphere"] = "column"
+    crop_balance: Fraction = 0.0
+    crop_classes: Names | None = None
+    scenes_per_step: Count | None = None
+    draw: Literal["by_size", "uniform"] = "by_size"
+    passes: Count = 1
 
     def balanced_classes(self, classes: ClassMap) -> list[int]:
         """The indices of ``crop_classes``, which by default are all classes."""
         names = classes.names if self.crop_classes is None else self.crop_classes
-        if not isinstance(names, (list, tuple)) or not set(map(str, names)) <= set(classes.names):
-            raise InputError(f"data.crop_classes must list some of {', '.join(classes.names)}, not {names!r}.")
-        return [classes.names.index(str(name)) for name in names]
+        known = set(names) <= set(classes.names)
+        require(known, f"data.crop_classes must list some of {', '.join(classes.names)}, not {list(names)}.")
+        return [classes.names.index(name) for name in names]
 
 
 class TrainingSet:
@@ -71,7 +59,7 @@ class TrainingSet:
         seed: int,
     ) -> None:
         self._scenes, self._preprocessing, self._sampling = list(scenes), preprocessing, sampling
-        self._augmentations, self._seed = augmentations, seed
+        self._augmentations, self._seed, self._classes = augmentations, seed, classes
         self._crop_classes = sampling.balanced_classes(classes)
         crop_points = min(sampling.crop_points, sampling.batch_points)
         voxels = np.array([scene.voxels for scene in scenes])
@@ -92,10 +80,13 @@ class TrainingSet:
         points, centre = self._surroundings(index, rng)
         points = self._augmentations(points, centre, rng, self._draw)
         anchor, _ = points.bounds()
+        points = self._preprocessing.add_heights(points, anchor)
         rows, _ = self._preprocessing.sample_voxels(points, anchor, rng)
         rows = rows[self._crop(points.xyz.take(rows, axis=0), np.zeros(3), index)]
-        voxels = self._preprocessing.add_heights(points, anchor).take(rows)
-        return self._preprocessing.to_sample(voxels, self._scenes[index].name)
+        sample = self._preprocessing.to_sample(points.take(rows), self._scenes[index].name, anchor)
+        if self._classes.groups and sample.labels is not None:
+            sample.candidates, sample.labels = self._classes.candidates(sample.labels), sample.labels.clip(min=IGNORED)
+        return sample
 
     def plan(self, world_size: int = 1, accumulate: int = 1) -> BatchPlan:
         """Returns the batches of every epoch for this many ranks, which accumulate this many batches per step."""
@@ -112,12 +103,11 @@ class TrainingSet:
         ``crop_points`` is the most voxels in a sample, and ``label_counts`` the points of each class.
         """
         surveys = [scene.survey for scene in self._scenes]
-        extents = [np.subtract(survey.high["xyz"], survey.low["xyz"]) for survey in surveys]
         rng = np.random.default_rng(0)
         crops = [self._plain_crop(index, rng) for index in rng.choice(self._scene_of_sample, _MEASURED_CROPS)]
         return {
             "spacing": float(np.median([scene.spacing for scene in self._scenes])),
-            "extent": np.median(extents, axis=0).tolist(),
+            "extent": np.median([survey.extent for survey in surveys], axis=0).tolist(),
             "crop_extent": np.median([np.ptp(crop, axis=0) for crop in crops], axis=0).tolist(),
             "crop_points": int(self._size_bounds.max()),
             "label_counts": np.sum([survey.label_counts for survey in surveys], axis=0).tolist(),

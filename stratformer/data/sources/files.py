@@ -69,7 +69,7 @@ def _numpy_globals() -> list[Any]:
 
 
 def make_cloud(source: Path, xyz: np.ndarray, colour: np.ndarray | None, **fields: np.ndarray | None) -> PointCloud:
-    """A cloud from xyz [N, 3], colour [N, 3] in 0..255, and fields [N] or [N, 1]. None stands for absent."""
+    """A cloud from xyz [N, 3], colour [N, 3] in 0..255, normals [N, 3] and fields [N] or [N, 1], or None."""
     for name, values in (("coordinates", xyz), ("colour", colour)):
         if values is not None and (values.shape != (*xyz.shape[:1], 3) or values.dtype.kind not in "iuf"):
             raise InputError(f"{source}: {name} must be [N, 3] numbers, not {values.dtype} {list(values.shape)}.")
@@ -80,9 +80,9 @@ def make_cloud(source: Path, xyz: np.ndarray, colour: np.ndarray | None, **field
         columns.update(zip(CHANNELS, np.rint(colour).astype(np.uint8).T, strict=True))
     for name, values in fields.items():
         if values is not None:
-            if values.shape not in ((len(xyz),), (len(xyz), 1)):
+            if values.shape not in ([xyz.shape] if name == "normals" else [(len(xyz),), (len(xyz), 1)]):
                 raise InputError(f"{source} has {len(xyz)} points, but its {name} has the shape {list(values.shape)}.")
-            columns[name] = values.reshape(-1)
+            columns[name] = values if name == "normals" else values.reshape(-1)
     return PointCloud(xyz, columns, colour_scale=255)
 
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from stratformer.data.sources.files import codes_of, existing_root, load_array, make_cloud, visible
+from stratformer.data.sources.folder import Splits
+from stratformer.data.sources.hidden_names import Finder
 from stratformer.data.sources.scenes import Scene, SceneDataset
 from stratformer.errors import InputError
+from stratformer.settings import checked
 from stratformer.structures.cloud import PointCloud
 
 COORDINATES = "coord.npy"
@@ -25,7 +28,13 @@ class PointceptScene(Scene):
     """
 
     def __init__(self, name: str, folder: Path, labels: str = "segment", codes: tuple[int, ...] | None = None) -> None:
-        optional = {"colour": "color", "label": labels, "instance": "instance", "intensity": "strength"}
+        optional = {
+            "colour": "color",
+            "label": labels,
+            "instance": "instance",
+            "intensity": "strength",
+            "normals": "normal",
+        }
         paths = {field: folder / f"{stem}.npy" for field, stem in optional.items()}
         self.folder, self.codes = folder, codes
         self.paths = {field: path for field, path in paths.items() if path.is_file()}
@@ -51,17 +60,16 @@ class PointceptDataset(SceneDataset):
         labels: the name of the label file, without its extension.
     """
 
-    def __init__(
-        self, root: str | Path | None, splits: Mapping[str, str | Sequence[str]] | None = None, labels: str = "segment"
-    ) -> None:
+    @checked
+    def __init__(self, root: Any, splits: Splits = None, labels: str = "segment") -> None:
         self.root, self.splits, self.labels = root, dict(splits or {}), labels
 
     def scenes(self, split: str) -> list[Scene]:
         root = existing_root(self.root, "Pointcept's split folders")
-        parts = self.splits.get(split) or (f"{split}.json" if (root / f"{split}.json").is_file() else split)
+        parts = self.splits.get(split) or [f"{split}.json" if (root / f"{split}.json").is_file() else split]
         scenes: list[Scene] = []
-        for part in [parts] if isinstance(parts, str) else parts:
-            for folder in _scene_folders(root, part):
+        for part in parts:
+            for folder in _scene_folders(root, Finder(root).plain(part, split)):
                 name = folder.relative_to(root).as_posix().removeprefix(f"{split}/")
                 scenes.append(PointceptScene(name, folder, self.labels))
         return scenes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from pathlib import Path
+from typing import Any, Literal
 
 from stratformer.data.classes import ClassMap
 from stratformer.data.sources.files import check_split, existing_root, load_array, make_cloud, visible
@@ -12,6 +13,7 @@ from stratformer.data.sources.pointcept import COORDINATES, PointceptScene
 from stratformer.data.sources.s3dis_raw import CLASS_NAMES, RawRoom
 from stratformer.data.sources.scenes import Scene, SceneDataset
 from stratformer.errors import InputError
+from stratformer.settings import checked
 from stratformer.structures.cloud import PointCloud
 
 log = logging.getLogger(__name__)
@@ -29,11 +31,11 @@ class S3DISDataset(SceneDataset):
     """
 
     classes = ClassMap.from_dict({"classes": [{"name": name, "thing": True} for name in CLASS_NAMES]})
+    val_is_test = True
 
-    def __init__(self, root: str | Path | None, test_area: int = 5) -> None:
-        if test_area not in list(ROOM_COUNTS):
-            raise InputError(f"data.dataset.test_area must be one of 1 to 6, not {test_area!r}.")
-        self.root, self.test_area = root, int(test_area)
+    @checked
+    def __init__(self, root: Any, test_area: Literal[1, 2, 3, 4, 5, 6] = 5) -> None:
+        self.root, self.test_area = root, test_area
 
     def scenes(self, split: str) -> list[Scene]:
         check_split(split)

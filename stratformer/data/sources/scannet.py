@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from stratformer.data.sources.scannet_labels import LABEL_SETS, LABEL_TABLE, UNL
 from stratformer.data.sources.scannet_raw import RawScan
 from stratformer.data.sources.scenes import Scene, SceneDataset
 from stratformer.errors import InputError
+from stratformer.settings import checked
 from stratformer.structures.cloud import PointCloud
 
 _EXPECTED = "scans/ (the raw release), or train/ and val/ (.pth files or Pointcept's folders)"
@@ -26,9 +28,8 @@ class ScanNetDataset(SceneDataset):
         axis_align: turn raw scans by their `axisAlignment`, as the official ScanNet200 script does.
     """
 
-    def __init__(self, root: str | Path | None, num_classes: int = 20, axis_align: bool = False) -> None:
-        if num_classes not in list(LABEL_SETS):
-            raise InputError(f"data.dataset.num_classes must be 20 or 200, not {num_classes!r}.")
+    @checked
+    def __init__(self, root: Any, num_classes: Literal[20, 200] = 20, axis_align: bool = False) -> None:
         self.root, self.label_set, self.axis_align = root, LABEL_SETS[num_classes], axis_align
         self.classes = self.label_set.class_map(None if root is None else Path(root) / LABEL_TABLE)
 

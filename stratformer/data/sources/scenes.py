@@ -1,15 +1,20 @@
-"""What every data set offers: named scenes, split by purpose, that load as point clouds."""
+"""The source slot: named scenes, split by purpose, that load as point clouds."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from stratformer.data.classes import ClassMap
+from stratformer.data.content import ContentHash
 from stratformer.io import open_cloud, read_cloud
+from stratformer.io.reader import CHUNK_POINTS
 from stratformer.structures.cloud import PointCloud
+
+TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".xyz", ".pts", ".asc")
 
 
 class Scene(ABC):
@@ -31,12 +36,25 @@ class Scene(ABC):
         """Returns all rows, with labels in the data set's own codes."""
 
     def chunks(self, size: int) -> Iterator[PointCloud]:
-        """Yields the rows in order: ``size`` at a time if the scene can be streamed, otherwise all at once."""
+        """Yields the rows in order: `size` at a time if the scene can be streamed, otherwise all at once."""
         yield self.load()
 
     @cached_property
     def num_points(self) -> int:
-        return len(self.load().xyz)
+        return sum(map(len, self.chunks(CHUNK_POINTS)))
+
+    @cached_property
+    def content_hash(self) -> str:
+        """The same for the same points, whatever their file's name, format or order."""
+        content = ContentHash()
+        for chunk in self.chunks(CHUNK_POINTS):
+            content.add(chunk.xyz)
+        return content.digest
+
+    @property
+    def unit(self) -> float | None:
+        """Metres per unit of x and y, if that is known without reading the points."""
+        return None
 
     @property
     def location(self) -> str:
@@ -50,7 +68,7 @@ class Scene(ABC):
 
 
 class FileScene(Scene):
-    """A scene that is one file in any readable format. ``columns`` names those of a file that does not."""
+    """A scene that is one file in any readable format. `columns` names those of a file that does not."""
 
     def __init__(self, name: str, path: Path, columns: str | Sequence[str] | None = None) -> None:
         super().__init__(name, [path])
@@ -61,11 +79,16 @@ class FileScene(Scene):
         return read_cloud(self.path, columns=self._columns)
 
     def chunks(self, size: int) -> Iterator[PointCloud]:
-        yield from open_cloud(self.path, columns=self._columns).chunks(size)
+        with open_cloud(self.path, columns=self._columns) as reader:
+            yield from reader.chunks(size)
 
-    @cached_property
-    def num_points(self) -> int:
-        return open_cloud(self.path, columns=self._columns).num_points
+    @property
+    def unit(self) -> float | None:
+        if self.path.suffix.lower() in TEXT_SUFFIXES:  # Text states none, and is slow to open.
+            return None
+        with open_cloud(self.path, columns=self._columns) as reader:
+            units = reader.units
+        return units.horizontal if units is not None and units.kind == "projected" else None
 
     @property
     def variant(self) -> str:
@@ -73,13 +96,15 @@ class FileScene(Scene):
 
 
 class SceneDataset(ABC):
-    """Scenes by split. Constructors take the root folder and plain options, and do not touch the disk.
+    """Scenes by split. Constructors take the root folder and plain settings, and do not touch the disk.
 
     Attributes:
         classes: The data set's own class map, or None if the config must give one.
+        val_is_test: Whether "val" is the test split, on which no checkpoint may be chosen.
     """
 
     classes: ClassMap | None = None
+    val_is_test = False
 
     @abstractmethod
     def scenes(self, split: str) -> list[Scene]:
@@ -88,3 +113,7 @@ class SceneDataset(ABC):
     def held_out_splits(self) -> list[str]:
         """The splits that are checked along with "train" before a run starts."""
         return ["val"]
+
+    def settled(self) -> Mapping[str, Any]:
+        """Settings that a checkpoint stores in place of the given ones, such as the files that a pattern matches."""
+        return {}

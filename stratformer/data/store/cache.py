@@ -10,20 +10,23 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from filelock import FileLock
+import platformdirs
+from filelock import FileLock, Timeout
 from tqdm import tqdm
 
+from stratformer._files import write_text
 from stratformer.data.sources.scenes import Scene
 from stratformer.errors import InputError
+from stratformer.launch import cores
 
 CACHE_VERSION = 1
 _UNCACHED_BYTES = 32 << 20
 _MAX_THREADS = 4  # each needs a few hundred MB
-_MANIFEST = "manifest.json"
+_MANIFEST, _ORIGIN = "manifest.json", "origin.json"
 
 Result = TypeVar("Result")
 
@@ -40,23 +43,31 @@ class Cache:
         self._settings = settings
         self.persistent = persistent
 
-    def entry(self, scene: Scene, purpose: Any, build: Callable[[Path], None]) -> Path:
-        """Returns the folder that ``build`` has filled for this scene and purpose, now or in an earlier run."""
+    def entry(
+        self, scene: Scene, purpose: Any, build: Callable[[Path], None], upgrade: Callable[[Path], bool] | None = None
+    ) -> Path:
+        """Returns the folder that `build` has filled for this scene and purpose, now or in an earlier run.
+
+        Args:
+            upgrade: completes an entry from before they named their sources, or says that it must be rebuilt.
+        """
         paths = [os.path.realpath(source) for source in scene.sources]
         label = re.sub(r"[^A-Za-z0-9]+", "_", scene.name)[-32:]
         home = self._folder / f"{label}-{_digest([scene.name, scene.variant, paths, purpose, self._settings])}"
-        entry = home / _state(scene)
-        if not _is_complete(entry):
+        entry = home / _state(paths)
+        if not (_is_complete(entry) and (entry / _ORIGIN).exists()):
             self._folder.mkdir(parents=True, exist_ok=True)
             with FileLock(home.with_suffix(".lock")):
-                if not _is_complete(entry):  # another rank may have built it while this one waited
+                # Another rank may have built it while this one waited.
+                if not (_is_complete(entry) and ((entry / _ORIGIN).exists() or (upgrade and upgrade(entry)))):
                     _build(scene, entry, build)
+                write_text(entry / _ORIGIN, json.dumps({"format_version": 1, "sources": paths}))
         return entry
 
     def map(self, function: Callable[[Scene], Result], scenes: Sequence[Scene], title: str) -> list[Result]:
         """Applies ``function`` to all scenes in parallel, with a progress bar. Stops at the first bad scene."""
         # Threads suffice: decompression, NumPy and file access release the interpreter lock.
-        pool = ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1))
+        pool = ThreadPoolExecutor(min(_MAX_THREADS, cores()))
         try:
             futures = [pool.submit(self._naming_failures, function, scene) for scene in scenes]
             with tqdm(desc=title, total=len(scenes), unit="scene", disable=not self.persistent) as bar:
@@ -84,14 +95,51 @@ class Cache:
 @contextmanager
 def open_cache(scenes: Sequence[Scene], settings: Any, cache_dir: str | None) -> Iterator[Cache]:
     """Yields the cache at ``cache_dir``; without one, the user's cache, or a temporary one if the scenes are small."""
-    if cache_dir is not None:
-        yield Cache(Path(str(cache_dir)).expanduser().absolute(), settings)
-    elif sum(status.st_size for scene in scenes for status in _statuses(scene)) > _UNCACHED_BYTES:
-        base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
-        yield Cache(Path(base) / "stratformer", settings)
+    size = sum(status.st_size for scene in scenes for status in _statuses(scene.sources))
+    if cache_dir is not None or size > _UNCACHED_BYTES:
+        yield Cache(cache_folder(cache_dir), settings)
     else:
         with tempfile.TemporaryDirectory(prefix="stratformer-") as folder:
             yield Cache(Path(folder), settings, persistent=False)
+
+
+def cache_folder(cache_dir: Any = None) -> Path:
+    if cache_dir is None:
+        return platformdirs.user_cache_path("stratformer", appauthor=False)
+    return Path(str(cache_dir)).expanduser().absolute()
+
+
+class Entry(NamedTuple):
+    """A prepared copy. `state` is "current", "stale" (its scan changed or has gone) or "unknown" (it names none)."""
+
+    folder: Path
+    size: int
+    state: str
+    source: str
+
+    def remove(self) -> bool:
+        """False if the copy is being written."""
+        try:
+            with FileLock(self.folder.parent.with_suffix(".lock"), timeout=0):
+                shutil.rmtree(self.folder)
+                if not any(self.folder.parent.iterdir()):
+                    self.folder.parent.rmdir()
+        except Timeout:
+            return False
+        return True
+
+
+def list_entries(root: Path) -> Iterator[Entry]:
+    """The copies in a cache folder, known by their names' form, so that nothing else in there is ever removed."""
+    for folder in sorted(root.glob(f"v{CACHE_VERSION}/*/*")):
+        if not re.fullmatch(r"\w*-[0-9a-f]{16}/[0-9a-f]{16}(\.partial)?", f"{folder.parent.name}/{folder.name}"):
+            continue
+        sources, state = [], "unknown" if _is_complete(folder) else "stale"
+        with suppress(OSError, ValueError, KeyError):
+            sources, state = json.loads((folder / _ORIGIN).read_bytes())["sources"], "stale"
+            state = "current" if _is_complete(folder) and _state(sources) == folder.name else "stale"
+        size = sum(file.stat().st_size for file in folder.glob("*"))
+        yield Entry(folder, size, state, sources[0] if sources else folder.parent.name[:-17])
 
 
 def _build(scene: Scene, entry: Path, build: Callable[[Path], None]) -> None:
@@ -101,7 +149,7 @@ def _build(scene: Scene, entry: Path, build: Callable[[Path], None]) -> None:
     partial.mkdir(parents=True)
     try:
         build(partial)
-        if _state(scene) != entry.name:
+        if _state(scene.sources) != entry.name:
             raise InputError(f"{scene.location} changed while it was being read. Run again when it is complete.")
         sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
         (partial / _MANIFEST).write_text(json.dumps(sizes), encoding="utf-8")
@@ -121,14 +169,14 @@ def _is_complete(entry: Path) -> bool:
         return False
 
 
-def _state(scene: Scene) -> str:
+def _state(sources: Sequence[str | Path]) -> str:
     # The change time catches an edit that kept the size and restored the modification time, as `cp -p` does.
-    return _digest([(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in _statuses(scene)])
+    return _digest([(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in _statuses(sources)])
 
 
-def _statuses(scene: Scene) -> list[os.stat_result]:
+def _statuses(sources: Sequence[str | Path]) -> list[os.stat_result]:
     try:
-        return [os.stat(source) for source in scene.sources]
+        return [os.stat(source) for source in sources]
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from error
 

@@ -18,6 +18,7 @@ from stratformer.data.sources.scenes import Scene
 from stratformer.data.store.statistics import CHUNK_POINTS, Survey, point_spacing
 
 POINTS_FILE, BLOCKS_FILE, SURVEY_FILE = "points.bin", "blocks.npz", "survey.json"
+_ADDED_FILE, _ADDED = "content.json", ("content", "sketch", "side", "has_no_data")  # not in the earliest copies
 _PART_POINTS = 1_000_000
 _BLOCK_POINTS = 2048
 _PLANNING_STRIDE = 256
@@ -28,14 +29,22 @@ _ATTRIBUTE = "attribute:"
 
 def write_survey(scene: Scene, preprocessing: Preprocessing, classes: ClassMap | None, folder: Path) -> None:
     """Checks every row of a scene and keeps only the summary."""
-    survey = Survey()
-    for _ in survey.read(scene, preprocessing, classes):
-        pass
-    _save_survey(survey, folder)
+    _save_survey(_surveyed(scene, preprocessing, classes), folder)
 
 
 def read_survey(folder: Path) -> Survey:
-    return Survey(**json.loads((folder / SURVEY_FILE).read_text(encoding="utf-8")))
+    first, added = (json.loads((folder / name).read_bytes()) for name in (SURVEY_FILE, _ADDED_FILE))
+    return Survey(**first, **added)
+
+
+def upgrade_blocks(scene: Scene, preprocessing: Preprocessing, classes: ClassMap, folder: Path) -> bool:
+    """Completes a copy that has no content hash yet. False if the scene now reads differently, as with other units."""
+    survey = _surveyed(scene, preprocessing, classes)
+    first, added = _in_two_parts(survey)
+    if survey.has_no_data or first != json.loads((folder / SURVEY_FILE).read_bytes()):
+        return False
+    (folder / _ADDED_FILE).write_text(json.dumps(added), encoding="utf-8")
+    return True
 
 
 def write_blocks(scene: Scene, preprocessing: Preprocessing, classes: ClassMap, folder: Path) -> None:
@@ -53,14 +62,19 @@ def write_blocks(scene: Scene, preprocessing: Preprocessing, classes: ClassMap, 
         return
     glimpse, anchor = np.concatenate(glimpses), np.array(survey.low["xyz"])
     index, spacings = [], []
+    lookups = preprocessing.fit(lambda: (part["xyz"] for part in _spilled(spill, glimpse.dtype)), anchor)
     with (folder / POINTS_FILE).open("wb") as stream:
         for part in _parts(spill, glimpse, survey.points, preprocessing, anchor):
             spacings.append(point_spacing(part["xyz"]))
-            for block, voxels in _blocks(part, preprocessing, anchor):
+            points = Points(part["xyz"].copy())
+            if lookups:
+                points = preprocessing.add_fitted(from_records(part), lookups)
+                part = to_records(points)
+            for block, voxels in _blocks(part, points, preprocessing, anchor):
                 stream.write(_bytes(block))
                 index.append(_describe(block, voxels, len(classes)))
     columns: dict[str, Any] = {name: np.array([row[name] for row in index]) for name in index[0]}
-    np.savez(folder / BLOCKS_FILE, layout=glimpse[:0], spacing=np.median(spacings), **columns)
+    np.savez(folder / BLOCKS_FILE, layout=part[:0], spacing=np.median(spacings), **columns)
 
 
 def to_records(points: Points) -> np.ndarray:
@@ -121,6 +135,12 @@ def _groups(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
             yield key, rows
 
 
+def _spilled(path: Path, dtype: np.dtype) -> Iterator[np.ndarray]:
+    with path.open("rb") as stream:
+        while len(records := np.fromfile(stream, dtype, CHUNK_POINTS)):
+            yield records
+
+
 def _parts(
     spill: Path, glimpse: np.ndarray, count: int, preprocessing: Preprocessing, anchor: np.ndarray
 ) -> Iterator[np.ndarray]:
@@ -129,10 +149,7 @@ def _parts(
     if count > _PART_POINTS:
         partition = _Partition(preprocessing.columns(glimpse["xyz"], anchor), -(-count // _PART_POINTS))
         paths = set()
-        for start in range(0, count, CHUNK_POINTS):
-            records = np.fromfile(
-                spill, glimpse.dtype, min(CHUNK_POINTS, count - start), offset=start * glimpse.itemsize
-            )
+        for records in _spilled(spill, glimpse.dtype):
             for box, rows in partition.split(preprocessing.columns(records["xyz"], anchor)):
                 paths.add(path := spill.with_name(f"part{box:06}"))
                 with path.open("ab") as stream:
@@ -144,9 +161,11 @@ def _parts(
         yield records
 
 
-def _blocks(part: np.ndarray, preprocessing: Preprocessing, anchor: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
+def _blocks(
+    part: np.ndarray, points: Points, preprocessing: Preprocessing, anchor: np.ndarray
+) -> Iterator[tuple[np.ndarray, int]]:
     """Yields each block's records and its number of voxels."""
-    first_rows, voxel_of_point = preprocessing.sample_voxels(Points(part["xyz"].copy()), anchor)
+    first_rows, voxel_of_point = preprocessing.sample_voxels(points, anchor)
     opens_voxel = np.zeros(len(part), dtype=bool)
     opens_voxel[first_rows] = True
     kept = np.flatnonzero(_within_cap(voxel_of_point, opens_voxel))
@@ -168,9 +187,22 @@ def _describe(block: np.ndarray, voxels: int, num_classes: int) -> dict[str, obj
         "voxels": voxels,
         "low": (x.min(), y.min()),
         "high": (x.max(), y.max()),
-        "label_counts": np.bincount(block["labels"] + 1, minlength=num_classes + 1)[1:].astype(np.int32),
+        "label_counts": np.bincount(block["labels"][block["labels"] >= 0], minlength=num_classes).astype(np.int32),
     }
 
 
+def _surveyed(scene: Scene, preprocessing: Preprocessing, classes: ClassMap | None) -> Survey:
+    survey = Survey()
+    for _ in survey.read(scene, preprocessing, classes):
+        pass
+    return survey
+
+
+def _in_two_parts(survey: Survey) -> tuple[dict[str, Any], dict[str, Any]]:
+    first = asdict(survey)
+    return first, {name: first.pop(name) for name in _ADDED}
+
+
 def _save_survey(survey: Survey, folder: Path) -> None:
-    (folder / SURVEY_FILE).write_text(json.dumps(asdict(survey)), encoding="utf-8")
+    for name, part in zip((SURVEY_FILE, _ADDED_FILE), _in_two_parts(survey), strict=True):
+        (folder / name).write_text(json.dumps(part), encoding="utf-8")

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from scipy.spatial import cKDTree
 
 from stratformer.data.classes import ClassMap
+from stratformer.data.content import ContentHash
+from stratformer.data.frames import Glimpse, find_side
 from stratformer.data.points import Points
 from stratformer.data.preprocessing import Preprocessing
 from stratformer.data.sources.scenes import Scene
@@ -55,6 +58,9 @@ class Survey:
         label_counts: Usable points per class. Empty if labels were not read.
         low, high: Per attribute and for "xyz", the least and the greatest value of each channel.
         landmarks: A few of the points, spread over the rows.
+        content, sketch: See `ContentHash`.
+        side: The fields of a `Side`, if the scene seems to lie on one.
+        has_no_data: Whether the file declares a no-data value.
     """
 
     rows: int = 0
@@ -63,26 +69,34 @@ class Survey:
     low: dict[str, list[float]] = field(default_factory=dict)
     high: dict[str, list[float]] = field(default_factory=dict)
     landmarks: list[list[float]] = field(default_factory=list)
+    content: str = ""
+    sketch: list[int] = field(default_factory=list)
+    side: list[Any] | None = None
+    has_no_data: bool = False
 
     def read(self, scene: Scene, preprocessing: Preprocessing, classes: ClassMap | None) -> Iterator[Points]:
         """Yields the scene's usable points chunk by chunk, and takes note of them."""
-        for cloud in scene.chunks(CHUNK_POINTS):
-            if not len(cloud):
-                continue
-            points = preprocessing.select(cloud, scene.location, classes, self.rows)
-            self.rows += len(cloud)
+        content, glimpse = ContentHash(), Glimpse()
+        chunks = (chunk for chunk in scene.chunks(CHUNK_POINTS) if len(chunk))
+        for points, chunk in preprocessing.read(chunks, scene.location, classes and classes.for_scene(scene.name)):
+            self.rows += len(chunk)
+            self.has_no_data |= bool(chunk.no_data)
+            content.add(chunk.xyz)
+            glimpse.add(points.xyz)
             if len(points):
                 self._note(points, 0 if classes is None else len(classes))
                 yield points
+        side = find_side(glimpse.xyz)
+        self.content, self.sketch, self.side = content.digest, content.sketch.tolist(), list(side) if side else None
 
     @property
-    def constant_attributes(self) -> list[str]:
-        return [name for name in self.low if name != "xyz" and self.low[name] == self.high[name]]
+    def extent(self) -> np.ndarray:
+        return np.subtract(self.high["xyz"], self.low["xyz"])
 
     def _note(self, points: Points, num_classes: int) -> None:
         self.points += len(points)
         if points.labels is not None:
-            counts = np.bincount(points.labels + 1, minlength=num_classes + 1)[1:]
+            counts = np.bincount(points.labels[points.labels >= 0], minlength=num_classes)
             self.label_counts = (counts + (self.label_counts or 0)).tolist()
         for name, values in {"xyz": points.xyz, **points.attributes}.items():
             low, high = [axis.min() for axis in values.T], [axis.max() for axis in values.T]
