@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard csrc/*.* csrc/*/*.h csrc/*/*.cpp)
 DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo install test lint benchmark sanitize check-gpu scatter
+.PHONY: demo install test lint benchmark sanitize fuzz check-gpu scatter
 
 demo: install
 	$(BIN)/stratformer train experiment=demo run_dir=$(DEMO_RUN)
@@ -31,6 +31,11 @@ benchmark: .venv/installed-dev scatter
 sanitize: .venv/installed-dev
 	$(BIN)/python scripts/sanitize.py
 
+# Ten minutes for each parser, unless ARGS="--minutes N".
+fuzz: .venv/installed-dev
+	$(INSTALL) atheris
+	for parser in ply pcd text las; do $(BIN)/python -m scripts.fuzz.run $$parser $(ARGS) || exit 1; done
+
 check-gpu: .venv/installed-dev
 	$(BIN)/python scripts/check_gpu.py
 
@@ -47,5 +52,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
-	$(INSTALL) -e ".[test,lint,benchmark,triton,e57,lzf]"
+	$(INSTALL) -e ".[test,lint,benchmark,triton]"
 	touch $@ .venv/installed

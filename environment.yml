@@ -24,9 +24,12 @@ dependencies:
   - pyyaml>=6
   - tqdm>=4.66
   - psutil>=5.9
-  # for the tests
-  - pytest>=8
-  - hypothesis>=6.100
-  - plyfile>=1.0
+  - pydantic>=2.7
+  - platformdirs>=4
+  - joblib>=1.3
+  - pyproj>=3.6
+  - charset-normalizer>=3.3
+  - rasterio>=1.3
+  - shapely>=2.0
   - pip:
-      - -e .
+      - -e .[test]

@@ -13,8 +13,8 @@ from stratformer.cli.main import main
 from tests.training.runs import ROOT, run_process
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# tests/training/test_recipes.py runs that page's commands on miniatures of its data sets.
-RUN_ELSEWHERE = {"benchmarks.md"}
+# Other tests run these pages' commands, on miniatures of their data sets or in a folder of their own.
+RUN_ELSEWHERE = {"benchmarks.md", "few-scans.md", "parts.md"}
 BLOCK = re.compile(r"^```(bash|console|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
