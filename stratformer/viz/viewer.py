@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import base64
-import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,21 +14,35 @@ from stratformer.errors import InputError
 from stratformer.io import CloudReader, PointCloud, open_cloud
 from stratformer.io.reader import MemoryReader
 from stratformer.io.sampling import sample_points
+from stratformer.structures.cloud import Units
 from stratformer.structures.conventions import INSTANCE_FIELDS, LABEL_FIELDS
-from stratformer.viz.colourings import Colouring, colourings
-from stratformer.viz.page import asset, write_page
+from stratformer.viz.colourings import Colouring, colourings, ramp
+from stratformer.viz.page import asset, data_script, encoded, scripts, write_page
 
 if TYPE_CHECKING:
     from stratformer.data.classes import ClassMap
 
+Source = str | os.PathLike[str] | CloudReader | PointCloud
+
 MAX_POINTS = 1_000_000
+METRES_PER_DEGREE = 111_195.0
+VIEWER_SCRIPTS = ("common.js", "gestures.js", "camera.js", "renderer.js", "colouring.js", "viewer.js")
+_UNIT_NAMES = {1.0: "m", 0.3048: "ft", 0.3048006: "US ft", 0.01: "cm", 0.001: "mm"}
 
 
-def write_view(
-    source: str | os.PathLike[str] | CloudReader | PointCloud,
-    path: str | os.PathLike[str],
+def write_view(source: Source, path: str | os.PathLike[str], **options: Any) -> str:
+    """Writes the page and returns its sentence on how many points it shows. The options are those of `scene_of`."""
+    scene = scene_of(source, **options)
+    start = '<script>const viewer = new Viewer(readData("scene"), document.body);</script>'
+    body = asset("viewer.html") + data_script("scene", scene) + scripts(*VIEWER_SCRIPTS) + start
+    write_page(path, scene["title"], "viewer.css", body)
+    return str(scene["summary"])
+
+
+def scene_of(
+    source: Source,
     *,
-    classes: ClassMap | None = None,
+    classes: ClassMap | Mapping[int, str] | None = None,
     label_field: str | None = None,
     instance_field: str | None = None,
     up: tuple[float, float, float] = (0.0, 0.0, 1.0),
@@ -38,13 +50,12 @@ def write_view(
     title: str | None = None,
     first: str | None = None,
     extra: Sequence[Colouring] = (),
-) -> str:
-    """Writes the page and returns its sentence on how many points it shows.
+) -> dict[str, Any]:
+    """What the viewer's script needs of a cloud.
 
     Args:
         source: a point-cloud file, its reader, or a cloud.
-        path: the page.
-        classes: gives the codes their names, and says which count as the same class. Without it, codes are shown.
+        classes: a class map, which also says which codes count as the same class, or just names for codes.
         label_field, instance_field: the fields with the truth, if they have none of the usual names.
         up: the direction that points up.
         max_points: a larger cloud is sampled at random.
@@ -58,27 +69,22 @@ def write_view(
         source = MemoryReader.of(source, Path("points"))
     reader = source if isinstance(source, CloudReader) else open_cloud(source)
     cloud, rows, finite = sample_points(reader, max_points)
-    title = title or reader.path.name
-    xyz = cloud.xyz @ _upright(np.array(up, np.float64)).T
-    label_field, instance_field = (
-        _field(cloud, label_field, LABEL_FIELDS),
-        _field(cloud, instance_field, INSTANCE_FIELDS),
-    )
-    choices = colourings(cloud, xyz[:, 2], classes, label_field, instance_field)
+    centre, matrix, height = _frame(cloud.xyz, np.array(up, np.float64), cloud.units)
+    truth = _field(cloud, label_field, LABEL_FIELDS), _field(cloud, instance_field, INSTANCE_FIELDS)
+    replaced = {choice.name for choice in extra}
+    choices = [choice for choice in (*colourings(cloud, classes, *truth), height) if choice.name not in replaced]
     choices += [replace(choice, values=choice.values[rows]) for choice in extra]
-    summary = _summary(len(cloud), finite, reader.num_points)
-    scene = {
-        "title": title,
-        "summary": summary,
-        "positions": _encoded(_normalised(xyz)),
+    in_degrees = cloud.units is not None and cloud.units.kind == "geographic"
+    return {
+        "title": title or reader.path.name,
+        "summary": _summary(len(cloud), finite, reader.num_points),
+        "positions": encoded(((cloud.xyz - centre) @ matrix.T).clip(-1e6, 1e6).astype(np.float32)),
+        "centre": centre.tolist(),
+        "toFile": np.linalg.inv(matrix).tolist(),
+        "decimals": [8, 8, 3] if in_degrees else [3, 3, 3],
         "colourings": [_as_json(choice) for choice in choices],
         "first": first if any(choice.name == first for choice in choices) else _most_telling(choices),
     }
-    data = json.dumps(scene, allow_nan=False).replace("<", "\\u003c")  # no name can close the script element
-    scripts = "".join(f"<script>\n{asset(name)}</script>\n" for name in ("camera.js", "renderer.js", "viewer.js"))
-    body = f'{asset("viewer.html")}<script id="scene" type="application/json">{data}</script>\n{scripts}'
-    write_page(path, title, "viewer.css", body)
-    return summary
 
 
 def _field(cloud: PointCloud, given: str | None, usual: tuple[str, ...]) -> str | None:
@@ -90,6 +96,27 @@ def _most_telling(choices: list[Colouring]) -> str:
     return next((name for name in ("Prediction", "RGB", "Label") if name in names), "Height")
 
 
+def _frame(xyz: np.ndarray, up: np.ndarray, units: Units | None) -> tuple[np.ndarray, np.ndarray, Colouring]:
+    """A centre and a matrix that put the bulk of the points into the unit ball, upright and true to scale; and heights.
+
+    Survey coordinates would not survive float32 otherwise.
+    """
+    sample = xyz[:: len(xyz) // 100_000 + 1] if len(xyz) else np.zeros((1, 3))
+    centre = np.median(sample, axis=0)
+    horizontal, vertical, kind = units or Units(1.0, 1.0)
+    sizes = np.array([horizontal, horizontal, vertical])
+    if kind == "geographic":
+        sizes[:2] *= METRES_PER_DEGREE * np.array([max(abs(np.cos(np.radians(centre[1] * horizontal))), 1e-3), 1])
+    is_turned = kind == "geocentric" and centre.any()
+    rotation = _upright(centre if is_turned else up)
+    matrix = rotation * sizes
+    low, high = np.quantile((sample - centre) @ matrix.T, [0.002, 0.998], axis=0)
+    centre = centre + np.linalg.solve(matrix, (low + high) / 2)
+    unit = _UNIT_NAMES.get(round(vertical, 7), f"units of {vertical:g} m") if units else "the file's unit"
+    height = ramp("Height", (xyz - centre * is_turned) @ rotation[2], unit)
+    return centre, matrix / (np.hypot.reduce(high - low) / 2 or 1.0), height
+
+
 def _upright(up: np.ndarray) -> np.ndarray:
     """A rotation whose last row is `up`."""
     up = up / np.linalg.norm(up)
@@ -99,22 +126,11 @@ def _upright(up: np.ndarray) -> np.ndarray:
     return np.stack([right, np.cross(up, right), up])
 
 
-def _normalised(xyz: np.ndarray) -> np.ndarray:
-    """float32, with the bulk of the points in the unit ball. Survey coordinates would not survive float32 otherwise."""
-    if not len(xyz):
-        return xyz.astype(np.float32)
-    low, high = np.quantile(xyz, [0.002, 0.998], axis=0)
-    return ((xyz - (low + high) / 2) / (np.linalg.norm(high - low) / 2 or 1.0)).clip(-1e6, 1e6).astype(np.float32)
-
-
 def _summary(shown: int, finite: int, rows: int) -> str:
     text = f"{shown:,} points" if shown == finite else f"Subsampled: {shown:,} of {finite:,} points, drawn at random"
     return text if finite == rows else f"{text}; {rows - finite:,} rows without finite coordinates are left out"
 
 
 def _as_json(colouring: Colouring) -> dict[str, Any]:
-    return {**vars(colouring), "values": _encoded(colouring.values)}
-
-
-def _encoded(values: np.ndarray) -> str:
-    return base64.b64encode(values.astype(values.dtype.newbyteorder("<")).tobytes()).decode()
+    dtype = np.float32 if colouring.kind == "ramp" else np.min_scalar_type(max(len(colouring.entries) - 1, 0))
+    return {**vars(colouring), "values": encoded(colouring.values.astype(dtype))}

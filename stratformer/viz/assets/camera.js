@@ -2,26 +2,33 @@
 
 /** Orbits a target with z up. The cloud lies about within the unit ball. */
 class OrbitCamera {
-  constructor(canvas, onChange) {
+  constructor(canvas) {
     this.canvas = canvas;
-    this.onChange = onChange;
     this.focalLength = 2.8; // in half heights of the canvas
-    this.pointers = new Map();
     this.reset();
-    canvas.addEventListener("contextmenu", (event) => event.preventDefault());
-    canvas.addEventListener("pointerdown", (event) => this.pointers.set(event.pointerId, event));
-    window.addEventListener("pointermove", (event) => this.drag(event));
-    for (const type of ["pointerup", "pointercancel"]) {
-      window.addEventListener(type, (event) => this.pointers.delete(event.pointerId));
-    }
-    canvas.addEventListener("wheel", (event) => this.scroll(event), { passive: false });
-    canvas.addEventListener("keydown", (event) => this.press(event));
   }
 
   reset(azimuth = -1.1, elevation = 0.62) {
+    this.state = [azimuth, elevation, 1, 0, 0, -0.08];
+  }
+
+  get state() {
+    return [this.azimuth, this.elevation, this.range, ...this.target];
+  }
+
+  set state([azimuth, elevation, range, ...target]) {
+    Object.assign(this, { azimuth, elevation, range: clamp(range, 1e-5, 1e3), target });
+  }
+
+  /** At a range of 1 the cloud fills the canvas, whatever shape that has now. */
+  get distance() {
     const aspect = this.canvas.clientWidth / this.canvas.clientHeight || 1;
-    Object.assign(this, { azimuth, elevation, target: [0, 0, -0.08], distance: 2.75 / Math.min(aspect / 1.15, 1) });
-    this.onChange();
+    return (this.range * 2.75) / Math.min(aspect / 1.15, 1);
+  }
+
+  /** Pixels per unit of length, at a depth of 1. */
+  get focus() {
+    return (this.focalLength * this.canvas.clientHeight) / 2;
   }
 
   /** Unit vectors to the right, upward and toward the eye. */
@@ -31,49 +38,44 @@ class OrbitCamera {
     return [[-sa, ca, 0], [-se * ca, -se * sa, ce], [ce * ca, ce * sa, se]];
   }
 
+  /** A function from a point to its pixel and depth. It reuses one array, since it is called for every point. */
+  projection() {
+    const [[right, up, back], [tx, ty, tz]] = [this.axes(), this.target];
+    const { focus, distance, canvas: { clientWidth, clientHeight } } = this;
+    const [offset, seen] = [[0, 0, 0], [0, 0, 0]];
+    return (x, y, z) => {
+      offset[0] = x - tx;
+      offset[1] = y - ty;
+      offset[2] = z - tz;
+      seen[2] = distance - dot(offset, back);
+      seen[0] = clientWidth / 2 + (focus * dot(offset, right)) / seen[2];
+      seen[1] = clientHeight / 2 - (focus * dot(offset, up)) / seen[2];
+      return seen;
+    };
+  }
+
   orbit(dx, dy) {
     this.azimuth -= dx * 0.006;
-    this.elevation = Math.max(-Math.PI / 2, Math.min(Math.PI / 2, this.elevation + dy * 0.006));
-    this.onChange();
+    this.elevation = clamp(this.elevation + dy * 0.006, -Math.PI / 2, Math.PI / 2);
   }
 
   pan(dx, dy) {
     const [right, up] = this.axes();
-    const step = (2 * this.distance) / (this.focalLength * this.canvas.clientHeight);
+    const step = this.distance / this.focus;
     this.target = this.target.map((value, axis) => value + step * (dy * up[axis] - dx * right[axis]));
-    this.onChange();
   }
 
-  zoom(factor) {
-    this.distance = Math.max(1e-4, Math.min(1e3, this.distance * factor));
-    this.onChange();
+  /** Moves the target along the line of sight to this depth. The picture stays; later moves keep pace with it. */
+  focusAt(depth) {
+    const [back, shift] = [this.axes()[2], this.distance - depth];
+    this.target = this.target.map((value, axis) => value + shift * back[axis]);
+    this.range *= depth / this.distance;
   }
 
-  drag(event) {
-    const last = this.pointers.get(event.pointerId);
-    if (!last) return;
-    this.pointers.set(event.pointerId, event);
-    const [dx, dy] = [event.clientX - last.clientX, event.clientY - last.clientY];
-    const other = [...this.pointers.values()].find((pointer) => pointer !== event);
-    if (other) {
-      const gap = (pointer) => Math.hypot(pointer.clientX - other.clientX, pointer.clientY - other.clientY) || 1;
-      this.zoom(gap(last) / gap(event));
-      this.pan(dx / 2, dy / 2);
-    } else if (event.shiftKey || event.buttons > 1) {
-      this.pan(dx, dy);
-    } else {
-      this.orbit(dx, dy);
-    }
-  }
-
-  scroll(event) {
-    event.preventDefault();
-    this.zoom(Math.exp(event.deltaY * (event.deltaMode ? 0.04 : 0.0015)));
-  }
-
-  press(event) {
-    const step = { ArrowLeft: [-20, 0], ArrowRight: [20, 0], ArrowUp: [0, -20], ArrowDown: [0, 20] }[event.key];
-    if (step) event.shiftKey ? this.pan(...step) : this.orbit(...step);
-    if (event.key === "+" || event.key === "-") this.zoom(event.key === "+" ? 0.85 : 1 / 0.85);
+  /** What lies at this pixel stays there. */
+  zoom(factor, [x, y]) {
+    factor = clamp(this.range * factor, 1e-5, 1e3) / this.range;
+    this.pan((factor - 1) * (x - this.canvas.clientWidth / 2), (factor - 1) * (y - this.canvas.clientHeight / 2));
+    this.range *= factor;
   }
 }

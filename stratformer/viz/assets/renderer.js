@@ -50,6 +50,9 @@ const SHADING_SHADERS = [
   }`,
 ];
 
+/** As if the points covered a surface evenly. */
+const pointSpacing = (count) => Math.min(3.4 / Math.sqrt(count), 0.04);
+
 /** Draws points into textures, then shades those onto the canvas. */
 class PointRenderer {
   constructor(gl, positions) {
@@ -124,7 +127,6 @@ class PointRenderer {
   drawPoints(camera, pointScale) {
     const gl = this.gl;
     const at = (name) => gl.getUniformLocation(this.points, name);
-    const spacing = Math.min(3.4 / Math.sqrt(this.count), 0.04); // as if the points covered a surface evenly
     gl.bindFramebuffer(gl.FRAMEBUFFER, this.frame);
     gl.enable(gl.DEPTH_TEST);
     gl.clearColor(0x12 / 255, 0x16 / 255, 0x1e / 255, 1);
@@ -134,7 +136,7 @@ class PointRenderer {
     gl.uniform3fv(at("target"), camera.target);
     gl.uniform2f(at("focus"), (camera.focalLength * this.height) / this.width, camera.focalLength);
     gl.uniform1f(at("range"), camera.distance);
-    gl.uniform1f(at("size"), (pointScale * spacing * camera.focalLength * this.height) / 2);
+    gl.uniform1f(at("size"), (pointScale * pointSpacing(this.count) * camera.focalLength * this.height) / 2);
     gl.bindVertexArray(this.attributes);
     gl.drawArrays(gl.POINTS, 0, this.count);
   }
