@@ -4,14 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stratformer.checkpoint.format import load_model
     from stratformer.inference import Predictor
     from stratformer.structures.batch import PointBatch
     from stratformer.structures.cloud import PointCloud
 
 __version__ = "0.1.0"
-__all__ = ["PointBatch", "PointCloud", "Predictor"]
+__all__ = ["PointBatch", "PointCloud", "Predictor", "load_model"]
 
-_HOMES = {"PointBatch": "structures.batch", "PointCloud": "structures.cloud", "Predictor": "inference"}
+_HOMES = {
+    "PointBatch": "structures.batch",
+    "PointCloud": "structures.cloud",
+    "Predictor": "inference",
+    "load_model": "checkpoint.format",
+}
 
 
 def __getattr__(name: str) -> Any:

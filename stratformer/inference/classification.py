@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from stratformer.io import CloudReader, PointCloud
 
 _LAS_SUFFIXES = (".las", ".laz")
 _UNCLASSIFIED = (0, 1)  # Raw surveys hold only these, so they are replaced even where a class map ignores them.
+_NOTES = [json.dumps({"version": 1, "classification_predicted": rows}) for rows in ("all", "unclassified")]
 
 
 def check_codes_fit(classes: ClassMap, source: CloudReader, destination: Path) -> None:
@@ -29,8 +31,25 @@ def check_codes_fit(classes: ClassMap, source: CloudReader, destination: Path) -
             )
 
 
-def new_classification(chunk: PointCloud, labels: np.ndarray, classes: ClassMap, replace_ignored: bool) -> np.ndarray:
+def new_classification(
+    chunk: PointCloud, labels: np.ndarray, classes: ClassMap, replace_ignored: bool, only_unclassified: bool
+) -> np.ndarray:
     """The chunk's classification with the predicted class indices `labels` [n] written in."""
     old = chunk.fields["classification"] if "classification" in chunk.fields else np.zeros(len(chunk), np.uint8)
-    replaceable = np.isin(old, [*_UNCLASSIFIED, *(code for codes in classes.codes for code in codes)])
-    return np.where((labels >= 0) & (replaceable | replace_ignored), classes.decode(labels), old)
+    known = [] if only_unclassified else [code for codes in classes.codes for code in codes]
+    replaced = (labels >= 0) & (np.isin(old, [*_UNCLASSIFIED, *known]) | replace_ignored)
+    for index, codes in enumerate(classes.codes):
+        if finer := [code for code in codes if code != classes.output_codes[index] and code not in _UNCLASSIFIED]:
+            replaced &= ~((labels == index) & np.isin(old, finer))  # Low vegetation stays low.
+    return np.where(replaced, classes.decode(labels), old)
+
+
+def classification_note(source: CloudReader, only_unclassified: bool) -> str:
+    """The note in a LAS file whose classification we write, so that nobody takes that for the truth."""
+    partly = only_unclassified and was_predicted(source) == was_predicted(source, partly=True)
+    return _NOTES[partly]
+
+
+def was_predicted(source: CloudReader, partly: bool = False) -> bool:
+    """Whether `predict` wrote the file's classification. With `partly`: whether it wrote only unclassified points'."""
+    return source.note == _NOTES[True] or (source.note == _NOTES[False] and not partly)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +23,7 @@ from stratformer.inference.tiles.passes import Block, Pass, PassInput, batched
 from stratformer.inference.tiles.protocols import protocol_named
 from stratformer.inference.tiles.tiling import Box
 from stratformer.inference.tiles.voting import SceneVotes
+from stratformer.launch import cores
 from stratformer.structures.batch import PointBatch
 
 # Small tiles are batched up to this many voxels. A CPU is fastest while activations stay in its cache.
@@ -74,7 +74,7 @@ class Engine:
         self._instances = InstanceSettings(**checkpoint.instances)
         on_cpu = self._network.device.type == "cpu"
         self._batch_points = _BATCH_POINTS_CPU if on_cpu else _BATCH_POINTS_GPU
-        self.workers = (0 if on_cpu else min(_MOST_WORKERS, os.cpu_count() or 1)) if workers is None else workers
+        self.workers = (0 if on_cpu else min(_MOST_WORKERS, cores())) if workers is None else workers
 
     def run(
         self,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import io
-import os
 from collections.abc import Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from stratformer.checkpoint.format import Checkpoint
 from stratformer.data.samples import Sample, collate
 from stratformer.errors import InputError
+from stratformer.launch import launched
 from stratformer.models.heads.decoder.output import PanopticOutput, QueryPrediction
 from stratformer.structures.batch import PointBatch
 
@@ -21,11 +21,10 @@ from stratformer.structures.batch import PointBatch
 def choose_device(name: str | torch.device) -> torch.device:
     """The named device, checked. "cuda" is this rank's GPU; so is "auto" if there is one, otherwise the CPU."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID"))
-    if gpus and local_rank is not None and str(name) in ("auto", "cuda", "gpu"):
-        return torch.device("cuda", int(local_rank) % gpus)
+    if gpus and str(name) in ("auto", "cuda", "gpu"):
+        return torch.device("cuda", launched().gpu(gpus))
     if name == "auto":
-        return torch.device("cuda", 0) if gpus else torch.device("cpu")
+        return torch.device("cpu")
     try:
         device = torch.device("cuda" if name == "gpu" else name)
         torch.empty(0, device=device)

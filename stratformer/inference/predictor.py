@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
-import math
+import inspect
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,54 +15,48 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from stratformer._files import PathLike, interruptible
 from stratformer.checkpoint.format import Checkpoint
-from stratformer.data.points import Points
+from stratformer.checkpoint.settings import InstanceSettings
 from stratformer.errors import InputError
-from stratformer.inference.classification import check_codes_fit, new_classification
-from stratformer.inference.engine import Engine, choose_device
+from stratformer.inference.colours import Narrowing
+from stratformer.inference.engine import Engine, Projection
+from stratformer.inference.frames import cloud_from_arrays, rough_extent
+from stratformer.inference.labelled_copy import FileOptions, LabelledCopy, check_destination, is_same_file
+from stratformer.inference.margins import Ground
+from stratformer.inference.neighbours import Neighbours
+from stratformer.inference.network import choose_device
+from stratformer.inference.results import FileSummary, Prediction, object_records
 from stratformer.inference.tiles.blocks import SpooledScene
 from stratformer.inference.tiles.spool import ROWS_PER_PAGE
-from stratformer.inference.tiles.voting import SceneVotes, Segmentation
-from stratformer.io import WRITABLE_SUFFIXES, CloudReader, PointCloud, copy_cloud, open_cloud
+from stratformer.inference.tiles.voting import SceneVotes
+from stratformer.io import PointCloud, open_cloud
+from stratformer.settings import reject_unknown, require
+from stratformer.structures.cloud import blank_filler
 
-PathLike = str | os.PathLike[str]
+Progress = Callable[[int, int], object]
 
-
-@dataclass(frozen=True)
-class Prediction:
-    """One entry per input row.
-
-    Attributes:
-        label: int32 [N], the class's output code; -1 for a non-finite, withheld or noise row.
-        score: float32 [N], that class's probability; 0 for such a row.
-        instance: int32 [N], numbered from 0 by falling score; -1 for none. None for a semantic model.
-    """
-
-    label: np.ndarray
-    score: np.ndarray
-    instance: np.ndarray | None = None
-
-
-@dataclass(frozen=True)
-class FileSummary:
-    """What `predict_file` wrote: the number of rows, and how many of them are non-finite, withheld or noise."""
-
-    num_points: int
-    num_unlabelled: int
+_SIMILAR_EXTENT = 0.4
 
 
 class Predictor:
     """A checkpoint, ready to label point clouds of any size.
 
     Args:
-        checkpoint: the file. It is loaded weights-only.
+        checkpoint: the file, which is loaded weights-only, or "airborne".
         device: "auto" takes a GPU if there is one.
         protocol: "single", "tta" (four turned copies) or "voting" (the papers' passes).
-        scale: multiplies coordinates to give the training data's unit, such as 0.3048 for feet. Outputs keep theirs.
+        scale: multiplies coordinates to give the training data's unit. Default: as the CRS says. Outputs keep theirs.
+        up: the axis that points up in the input, such as "y" or "-z", or a vector. Default: as in the training data.
         tile_points, overlap: most voxels in a tile, and its margin as a fraction of its width. Default: as trained.
         workers: threads that prepare tiles. Default: none on a CPU, up to 8 beside a GPU.
         allow_import: import the user's own classes that the checkpoint names, which runs their code.
         progress: show a progress bar.
+        instances: any of the `InstanceSettings`, such as `min_score`. Default: the checkpoint's.
+
+    Attributes:
+        checkpoint: as loaded, with these settings in place of its own.
+        settings: the values of all that can change a label, beside the checkpoint itself.
     """
 
     def __init__(
@@ -72,39 +65,68 @@ class Predictor:
         *,
         device: str | torch.device = "auto",
         protocol: str = "single",
-        scale: float = 1.0,
+        scale: float | None = None,
+        up: str | Sequence[float] | None = None,
         tile_points: int | None = None,
         overlap: float | None = None,
         workers: int | None = None,
         allow_import: bool = False,
         progress: bool = False,
+        **instances: Any,
     ) -> None:
-        if not 0 < scale < math.inf:
-            raise InputError(f"The scale must be a positive number, not {scale}.")
-        self._checkpoint = Checkpoint.load(Path(checkpoint), allow_import)
-        self._checkpoint.tiling = self._checkpoint.tiling.with_changes(tile_points, overlap)
-        self._checkpoint.model.to(choose_device(device))
-        self._engine = Engine(self._checkpoint, protocol, workers, check_input=True)
-        self._scale, self._progress = scale, progress
-        self._footprints: dict[tuple[Path, int], np.ndarray] = {}
+        reject_unknown(instances, _SETTINGS)
+        require(scale is None or 0 < scale < np.inf, f"The scale must be a positive number, not {scale}.")
+        self.checkpoint = loaded = Checkpoint.load(checkpoint, allow_import)
+        if instances and not loaded.is_panoptic:
+            raise InputError(f"{checkpoint} finds no objects, so it has no use for {', '.join(instances)}.")
+        if unused := [name for name in ("max_masks", "duplicate_iou") if name in instances]:
+            warnings.warn(f"{' and '.join(unused)} can change AP, but no label or object.", stacklevel=2)
+        loaded.instances = asdict(InstanceSettings(**loaded.instances | instances)) if loaded.is_panoptic else {}
+        loaded.tiling = loaded.tiling.with_changes(tile_points, overlap)
+        up_axis: Any = loaded.preprocessing.up_axis if up is None else up
+        loaded.preprocessing = replace(loaded.preprocessing, scale=scale, up_axis=up_axis)
+        loaded.model.to(choose_device(device))
+        self._engine = Engine(loaded, protocol, workers, check_input=True)
+        self.settings: dict[str, Any] = {"protocol": protocol, "scale": scale, "up": loaded.preprocessing.up_axis}
+        self.settings |= {"tile_points": loaded.tiling.max_points, "overlap": loaded.tiling.overlap, **loaded.instances}
+        self._upright_like = loaded.statistics if up is None else None
+        self._progress = progress
+        self._checked_extent = np.full(3, np.nan)
+        self.neighbours = Neighbours(loaded.preprocessing)
 
     @property
     def classes(self) -> dict[int, str]:
         """The name of each code that `label` can hold."""
-        return dict(zip(self._checkpoint.classes.output_codes, self._checkpoint.classes.names, strict=True))
+        return dict(zip(self.checkpoint.classes.output_codes, self.checkpoint.classes.names, strict=True))
 
-    def predict(self, points: PathLike | PointCloud | np.ndarray | torch.Tensor, /, **fields: Any) -> Prediction:
-        """Label a file, a `PointCloud`, or coordinates [N, 3] with fields by name, such as `colour=rgb`."""
+    def predict(
+        self, points: Any, /, *, probabilities: bool = False, features: bool = False, **fields: Any
+    ) -> Prediction:
+        """Label a file, a `PointCloud`, or an array with fields by name, such as `colour=rgb`.
+
+        Args:
+            points: an array is coordinates [N, 3] or [H, W, 3], or records with x, y, z and other fields.
+            probabilities, features: return these too.
+        """
+        if misplaced := [name for name in fields if name in _SETTINGS and np.size(fields[name]) <= 3]:
+            raise InputError(f"{misplaced[0]} is a setting, not a field: Predictor(checkpoint, {misplaced[0]}=...).")
+        require(np.ndim(probabilities) == np.ndim(features) == 0, "probabilities and features are True or False.")
         if isinstance(points, (str, os.PathLike, PointCloud)) and fields:
             raise InputError(f"The fields {', '.join(fields)} can only be given with an array of coordinates.")
+        project = (lambda values: values) if features else None
         if isinstance(points, (str, os.PathLike)):
-            scene = self._spool(str(points), open_cloud(points).chunks(ROWS_PER_PAGE))
-        elif isinstance(points, PointCloud):
-            scene = self._spool("The input", [points])
-        else:
-            arrays = {name: _to_array(values) for name, values in fields.items()}
-            scene = self._spool("The input", [PointCloud(_to_array(points), arrays)])
-        return self._prediction(self._run(scene).rows(0, scene.num_rows))
+            with open_cloud(points) as reader:
+                votes = self._run(self._spool(str(points), reader.chunks(ROWS_PER_PAGE)), project)
+                xyz = np.concatenate([part.xyz for part in reader.chunks()]) if self.checkpoint.is_panoptic else None
+            return self._prediction(votes, xyz, (votes.scene.num_rows,), probabilities, features)
+        cloud, shape = (points, (len(points),)) if isinstance(points, PointCloud) else cloud_from_arrays(points, fields)
+        cloud = cloud.with_xyz(blank_filler(cloud.xyz))
+        # A sensor's next frame needs no second look at its unit and its up axis. A change would show in its extent.
+        extent = rough_extent(cloud.xyz)
+        familiar = bool((np.abs(extent - self._checked_extent) <= _SIMILAR_EXTENT * extent).all())
+        votes = self._run(self._spool("The input", [cloud], familiar=familiar), project)
+        self._checked_extent = self._checked_extent if familiar else extent
+        return self._prediction(votes, cloud.xyz, shape, probabilities, features)
 
     def predict_file(
         self,
@@ -112,104 +134,103 @@ class Predictor:
         destination: PathLike,
         *,
         adjacent: Sequence[PathLike] = (),
-        columns: str | None = None,
-        classification: bool = False,
-        replace_ignored: bool = False,
+        overwrite: bool = False,
         overwrite_input: bool = False,
+        on_progress: Progress | None = None,
+        before_replace: Callable[[Path], object] | None = None,
+        **options: Any,
     ) -> FileSummary:
         """Write a copy of `source` with `pred_label`, `pred_score` and, for instance models, `pred_instance`.
 
         Args:
             destination: its extension gives the format. It appears whole or not at all.
-            adjacent: files from which to borrow a margin. Distant ones, and `source` itself, are passed over.
-            columns: names for the columns of a file that has none, such as "x y z red green blue".
-            classification: also write the labels into the LAS classification.
-            replace_ignored: there, also replace codes that belong to no class of the model, such as water.
-            overwrite_input: allow `destination` to be `source`.
+            adjacent: files from which to borrow a margin. Those that are no neighbours are passed over.
+            overwrite, overwrite_input: allow `destination` to be another file that exists, or `source`.
+            on_progress: is told the points that are done, and their total.
+            before_replace: gets the finished file under its hidden name, and may raise to discard it.
+            options: those of `FileOptions`, such as `columns` and `classification`.
         """
-        reader, destination = open_cloud(source, columns=columns), Path(destination)
-        _check_destination(reader.path, destination, overwrite_input)
-        if classification:
-            check_codes_fit(self._checkpoint.classes, reader, destination)
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        # Spilled points go beside the output, because the system's temporary folder may be memory.
-        scene = self._spool(str(source), reader.chunks(ROWS_PER_PAGE), destination.parent)
-        for path in adjacent:
-            self._borrow(scene, reader.path, Path(path), columns)
-        votes = self._run(scene)
+        source, destination, wanted = Path(source), Path(destination), FileOptions(**options)
+        require(not isinstance(adjacent, (str, os.PathLike)), "adjacent is a list of files, not one path.")
+        check_destination(source, destination, overwrite, overwrite_input)
 
-        def new_fields(chunk: PointCloud, rows: slice) -> dict[str, np.ndarray]:
-            result = votes.rows(rows.start, rows.stop)
-            predicted = vars(self._prediction(result))
-            fields = {f"pred_{name}": values for name, values in predicted.items() if values is not None}
-            if classification:
-                classes = self._checkpoint.classes
-                fields["classification"] = new_classification(chunk, result.labels, classes, replace_ignored)
-            return fields
+        def check_again(partial: Path) -> None:
+            check_destination(source, destination, overwrite, overwrite_input)
+            if before_replace is not None:
+                before_replace(partial)
 
-        copy_cloud(reader, destination, new_fields, remove=[] if self._checkpoint.is_panoptic else ["pred_instance"])
-        return FileSummary(scene.num_rows, scene.num_rows - scene.num_usable)
+        with interruptible(), open_cloud(source, columns=wanted.columns) as reader:
+            copy = LabelledCopy(reader, destination, self.checkpoint.classes, wanted)
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            ground = Ground(self.neighbours.cell) if adjacent else None
+            # Spilled points go beside the output, because the system's temporary folder may be memory.
+            scene = self._spool(str(source), reader.chunks(ROWS_PER_PAGE), destination.parent, ground)
+            others = [path for path in map(Path, adjacent) if not is_same_file(path, source)]
+            lenders = self.neighbours.lend(scene, ground, others, wanted.columns) if ground and scene.num_usable else []
+            votes = self._run(scene, Narrowing() if wanted.feature_colours else None, on_progress)
+            copy.write(votes, self.checkpoint.is_panoptic, check_again)
+        return copy.summary(lenders)
 
-    def _spool(self, name: str, chunks: Iterable[PointCloud], scratch: Path | None = None) -> SpooledScene:
-        scene = SpooledScene(name, self._checkpoint.preprocessing, self._checkpoint.tiling, scratch)
-        for points, num_rows in self._usable_points(name, chunks):
-            scene.add(points, num_rows)
+    def _spool(
+        self,
+        name: str,
+        chunks: Iterable[PointCloud],
+        scratch: Path | None = None,
+        ground: Ground | None = None,
+        familiar: bool = False,
+    ) -> SpooledScene:
+        preprocessing = self.checkpoint.preprocessing
+        scene = SpooledScene(name, preprocessing, self.checkpoint.tiling, scratch)
+        for points, chunk in preprocessing.read(chunks, name, upright_like=None if familiar else self._upright_like):
+            scene.add(points, len(chunk))
+            scene.unit_known = familiar or (chunk.units is not None and preprocessing.scale is None)
+            if ground is not None:
+                ground.add(points.xyz)
         return scene
 
-    def _usable_points(self, name: str, chunks: Iterable[PointCloud]) -> Iterator[tuple[Points, int]]:
-        first_row = 0
-        for chunk in chunks:
-            points = self._checkpoint.preprocessing.select(chunk, name, first_row=first_row)
-            yield replace(points, xyz=points.xyz * self._scale), len(chunk)
-            first_row += len(chunk)
+    def _run(self, scene: SpooledScene, features: Projection | None, report: Progress | None = None) -> SceneVotes:
+        if features is None and self.checkpoint.run.get("encoder_only"):
+            raise InputError(
+                "This checkpoint has no head, so it gives only features (--feature-colours, features=True). "
+                "For labels, import it with --head, or fine-tune it with init_from."
+            )
+        with points_bar(Path(scene.name).name, scene.num_usable, self._progress) as bar:
+            done = 0
 
-    def _borrow(self, scene: SpooledScene, source: Path, path: Path, columns: str | None) -> None:
-        try:
-            if path.samefile(source):
-                return
-            key = (path, path.stat().st_mtime_ns)
-            if key not in self._footprints:
-                self._footprints[key] = self._footprint(open_cloud(path, columns=columns))
-            low, high = self._footprints[key]
-            if np.maximum(low - scene.high, scene.low - high)[:2].max() <= scene.reach:
-                for points, _ in self._usable_points(
-                    str(path), open_cloud(path, columns=columns).chunks(ROWS_PER_PAGE)
-                ):
-                    scene.borrow(points)
-        except (InputError, OSError) as error:  # One bad file must not fail all of its neighbours.
-            warnings.warn(f"No margin is borrowed from {path}. {error}", stacklevel=1)
+            def advance(count: int) -> None:
+                nonlocal done
+                done += count
+                bar.update(count)
+                if report is not None:
+                    report(done, scene.num_usable)
 
-    def _footprint(self, reader: CloudReader) -> np.ndarray:
-        """[2, 3]: a box around the file's points, in the model's units and with z up. NaN if it has none."""
-        bounds, rotation = reader.bounds(), self._checkpoint.preprocessing.rotation
-        corners = np.array(list(itertools.product(*np.where(np.isfinite(bounds), bounds, np.nan).T))) * self._scale
-        corners = corners if rotation is None else corners @ rotation.T
-        return np.stack([corners.min(axis=0), corners.max(axis=0)])
-
-    def _run(self, scene: SpooledScene) -> SceneVotes:
-        with tqdm(
-            desc=Path(scene.name).name,
-            total=scene.num_usable,
-            unit=" points",
-            unit_scale=True,
-            leave=False,
-            mininterval=0.1 if sys.stderr.isatty() else 30,  # Keeps a job's log short.
-            disable=not self._progress,
-        ) as bar:
-            (votes,) = self._engine.run([scene], bar.update)
+            advance(0)
+            (votes,) = self._engine.run([scene], advance, features)
         return votes
 
-    def _prediction(self, result: Segmentation) -> Prediction:
-        label = self._checkpoint.classes.decode(result.labels).astype(np.int32)
-        return Prediction(label, result.scores, None if result.instances is None else result.instances.astype(np.int32))
+    def _prediction(
+        self, votes: SceneVotes, xyz: Any, shape: tuple[int, ...], probabilities: bool, features: bool
+    ) -> Prediction:
+        result = votes.rows(0, votes.scene.num_rows, probabilities)
+        label = self.checkpoint.classes.decode(result.labels).astype(np.int32)
+        rows = {"label": label, "score": result.scores, "probabilities": result.probabilities}
+        if features:
+            unseen = np.zeros((len(label), self.checkpoint.model.backbone.channels[0]), np.float32)
+            rows["features"] = unseen if result.features is None else result.features
+        objects = None
+        if result.instances is not None and result.instance_scores is not None:
+            rows["instance"] = result.instances.astype(np.int32)
+            objects = object_records(
+                xyz, result.instances, label, np.append(result.instance_scores, 0)[result.instances]
+            )
+        shaped = {name: array.reshape(*shape, *array.shape[1:]) for name, array in rows.items() if array is not None}
+        return Prediction(**shaped, objects=objects)
 
 
-def _to_array(values: Any) -> np.ndarray:
-    return values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
+def points_bar(title: str | None, total: int, shown: bool, unit: str = " points") -> tqdm[Any]:
+    """A progress bar that counts points and gives the time left."""
+    pause = 0.1 if sys.stderr.isatty() else 30  # Keeps a job's log short.
+    return tqdm(None, title, total, False, unit=unit, unit_scale=True, mininterval=pause, disable=not shown)
 
 
-def _check_destination(source: Path, destination: Path, overwrite_input: bool) -> None:
-    if destination.suffix.lower() not in WRITABLE_SUFFIXES:
-        raise InputError(f"Cannot write predictions to {destination}: use one of {', '.join(WRITABLE_SUFFIXES)}.")
-    if not overwrite_input and destination.exists() and destination.samefile(source):
-        raise InputError(f"The output would overwrite the input {source}. Choose another, or pass --overwrite-input.")
+_SETTINGS = [*list(inspect.signature(Predictor).parameters)[1:-1], *asdict(InstanceSettings())]

@@ -2,13 +2,16 @@ import warnings
 
 import laspy
 import numpy as np
+import pyproj
 import pytest
 import torch
 
+from stratformer import load_model
 from stratformer.data.demo import DemoDataset
 from stratformer.errors import InputError
 from stratformer.inference import Predictor
-from stratformer.io import PointCloud, read_cloud, write_cloud
+from stratformer.inference.classification import was_predicted
+from stratformer.io import PointCloud, open_cloud, read_cloud, write_cloud
 from tests.inference.scans import survey, survey_checkpoint
 
 
@@ -38,7 +41,7 @@ def predict_las(predictor, las, xyz=None):
 
 def through_file(predictor, las, folder, **options):
     las.write(folder / "in.laz")
-    predictor.predict_file(folder / "in.laz", folder / "out.laz", **options)
+    predictor.predict_file(folder / "in.laz", folder / "out.laz", overwrite=True, **options)
     return laspy.read(folder / "out.laz")
 
 
@@ -94,8 +97,28 @@ def test_classification(predictor, tmp_path, point_format, replace_ignored):
     las.synthetic[:150] = 1
     written = through_file(predictor, las, tmp_path, classification=True, replace_ignored=replace_ignored)
     kept = 1 if replace_ignored else 3  # Noise has no prediction to take.
-    np.testing.assert_array_equal(written.classification, [*[7, 9, 17][:kept], *written.pred_label[kept:]])
+    finer = np.isin(las.classification, [3, 4]) & (written.pred_label == 5)
+    labels = np.where(finer, las.classification, written.pred_label)
+    assert finer.any()
+    np.testing.assert_array_equal(written.classification, [*[7, 9, 17][:kept], *labels[kept:]])
     np.testing.assert_array_equal(written.synthetic, las.synthetic)
+
+
+def test_only_unclassified_keeps_corrections_and_the_file_says_what_was_predicted(predictor, tmp_path):
+    def marks():
+        with open_cloud(tmp_path / "out.laz") as reader:
+            return was_predicted(reader), was_predicted(reader, partly=True)
+
+    las = survey(300, side=7)
+    las.classification[:100] = np.arange(100) % 2
+    through_file(predictor, las, tmp_path)
+    assert marks() == (False, False)
+    written = through_file(predictor, las, tmp_path, classification=True, only_unclassified=True)
+    np.testing.assert_array_equal(written.classification, [*written.pred_label[:100], *las.classification[100:]])
+    assert marks() == (True, True)
+    written = through_file(predictor, las, tmp_path, classification=True)
+    through_file(predictor, written, tmp_path, classification=True, only_unclassified=True)
+    assert marks() == (True, False)
 
 
 def test_a_code_that_does_not_fit_is_refused(tmp_path):
@@ -110,6 +133,11 @@ def test_an_input_is_overwritten_only_when_asked(predictor, tmp_path):
     survey(50).write(path)
     with pytest.raises(InputError, match="overwrite"):
         predictor.predict_file(path, tmp_path / ".." / tmp_path.name / "a.las")
+    with pytest.raises(InputError, match="--overwrite-input"):
+        predictor.predict_file(path, path, overwrite=True)
+    survey(50).write(tmp_path / "b.las")
+    with pytest.raises(InputError, match="--overwrite "):
+        predictor.predict_file(tmp_path / "b.las", path, overwrite_input=True)
     assert "pred_label" not in read_cloud(path).fields
     predictor.predict_file(path, path, overwrite_input=True)
     assert "pred_label" in read_cloud(path).fields
@@ -130,6 +158,66 @@ def test_other_units_warn(predictor, factor, message):
     las = survey(200, side=6)
     with pytest.warns(UserWarning, match=message):
         predict_las(predictor, las, las.xyz * factor)
+
+
+@pytest.mark.parametrize("factor", [1, 1 / 0.3048])
+def test_neither_a_stray_point_nor_a_dense_blob_sways_the_guess(survey_model, factor):
+    rng = np.random.default_rng(0)
+    xyz = np.vstack([survey(900, side=14).xyz, 5 + 0.2 * rng.random((6000, 3)), [[5, 5, 3000]]]) * factor
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        Predictor(survey_model).predict(xyz, return_number=np.ones(len(xyz)), number_of_returns=np.ones(len(xyz)))
+    assert ["are feet" in str(warning.message) for warning in caught] == ([] if factor == 1 else [True])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_known_unit_is_converted_and_never_guessed(predictor, expected, tmp_path):
+    las = survey()
+    fields = {name: np.array(las[name]) for name in ("return_number", "number_of_returns")}
+    feet = las.xyz / (1, 1, 1200 / 3937)
+    np.testing.assert_array_equal(
+        predictor.predict(PointCloud(feet, fields, crs="EPSG:26910+6360")).label, expected.label
+    )
+    sparse = survey(200, side=30)
+    sparse.header.add_crs(pyproj.CRS("EPSG:2154"))
+    through_file(predictor, sparse, tmp_path)
+
+
+@pytest.mark.parametrize("crs", ["EPSG:4326", "EPSG:4978", None])
+def test_coordinates_that_are_no_map_are_refused(predictor, crs):
+    las = survey(200, side=6)
+    fields = {name: np.array(las[name]) for name in ("return_number", "number_of_returns")}
+    with pytest.raises(InputError, match=crs or "degrees"):
+        predictor.predict(PointCloud(las.xyz * (1e-5, 1e-5, 1), fields, crs=crs))
+
+
+def test_blank_colour_is_refused(rooms_model, room):
+    with pytest.raises(InputError, match="zero at every point"):
+        Predictor(rooms_model).predict(room.xyz, colour=np.zeros_like(room.xyz))
+
+
+@pytest.mark.parametrize("tile_points", [10**6, 300])
+def test_probabilities_and_features(survey_model, tile_points, tiny_blocks):
+    predictor, las = Predictor(survey_model, tile_points=tile_points), survey(380, side=12)
+    xyz, ones = np.vstack([las.xyz, [[np.nan] * 3]]), np.ones(381)
+    result = predictor.predict(xyz, probabilities=True, features=True, return_number=ones, number_of_returns=ones)
+    assert result.probabilities.shape == (381, 3) and result.features.shape == (381, 16)
+    np.testing.assert_allclose(result.probabilities.sum(axis=1), [*ones[1:], 0], atol=1e-5)
+    np.testing.assert_array_equal(result.probabilities.max(axis=1), result.score)
+    np.testing.assert_array_equal(np.array([2, 5, 6])[result.probabilities[:-1].argmax(axis=1)], result.label[:-1])
+    if tile_points > 380:
+        with torch.no_grad():
+            again = load_model(survey_model).head(torch.from_numpy(result.features[:-1])).softmax(dim=1)
+        np.testing.assert_allclose(again, result.probabilities[:-1], atol=1e-4)
+
+
+def test_feature_colours_are_the_principal_components(predictor, tmp_path):
+    written = through_file(predictor, survey(300, side=7), tmp_path, feature_colours=True)
+    features = predictor.predict(tmp_path / "in.laz", features=True).features
+    components = np.linalg.svd(features - features.mean(axis=0), full_matrices=False)[0]
+    for channel in range(3):
+        assert abs(np.corrcoef(written[f"pred_feature_{channel}"], components[:, channel])[0, 1]) > 0.95
+    assert "pred_feature_0" not in through_file(predictor, written, tmp_path).point_format.dimension_names
 
 
 def test_scaling_undoes_other_units(survey_model, expected):

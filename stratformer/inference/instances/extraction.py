@@ -160,7 +160,7 @@ def _panoptic(
     objects = _objects(found, settings.min_score, settings.max_overlap)
     classes, scores = things[objects.scores.argmax(1)], objects.scores.max(1)
     label, instance = semantic.argmax(1), np.full(len(xyz), -1)
-    if len(scores):
+    if len(scores) and len(xyz) >= max(settings.min_object_voxels, 2):
         needed = np.maximum(1 - semantic[:, things].sum(1), _LEAST_MASK_PROBABILITY)
         claims = np.where(objects.probabilities > needed, objects.probabilities * scores[:, None], -1)
         instance = np.where(claims.max(0) >= 0, claims.argmax(0), -1)

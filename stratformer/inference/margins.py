@@ -1,0 +1,124 @@
+"""Decides from the points which other files carry on a scene's ground, and so may lend it a margin."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.spatial import cKDTree
+
+from stratformer.data.points import Points
+from stratformer.ops.spatial.voxels import voxel_sample
+
+CELL_VOXELS = 4
+TOUCHING_CELLS = 2.9
+_LEAST_CELL_POINTS = 4  # Fewer would leave holes in ground that is whole.
+_SAME_GROUND, _SAME_GROUND_IF_BUFFERED = 0.6, 0.85  # of the smaller file's cells
+_HIGHEST_STEP_CELLS = 5  # Across a seam. Height datums differ by more.
+_WALL_DENSITY = 2.5
+
+
+class Ground:
+    """The square cells that a scan covers, each with its lowest point [n, 3] and its number of points [n]."""
+
+    def __init__(self, cell: float) -> None:
+        self.cell = cell
+        self.lowest, self.counts = np.zeros((0, 3)), np.zeros(0)
+
+    def add(self, xyz: np.ndarray, counts: np.ndarray | None = None) -> None:
+        """Add points, each of which may stand for several."""
+        counts = np.ones(len(xyz)) if counts is None else counts
+        self._group(np.concatenate([self.lowest, xyz]), np.concatenate([self.counts, counts]))
+
+    def coarsen(self) -> None:
+        """Widen the cells until they suit the scan's density."""
+        for _ in range(4):
+            if np.median(self.counts) < _LEAST_CELL_POINTS:
+                self.cell *= 2
+                self._group(self.lowest, self.counts)
+
+    def cells(self, xyz: np.ndarray | None = None) -> np.ndarray:
+        """[n, 2], whole numbers: the cell of each point, by default of each lowest one."""
+        return np.floor((self.lowest if xyz is None else xyz)[:, :2] / self.cell)
+
+    @cached_property
+    def tree(self) -> cKDTree:
+        return cKDTree(self.cells(), balanced_tree=False)
+
+    def surrounds(self, cells: np.ndarray) -> np.ndarray:
+        """Which of the cells [n, 2] are covered together with all eight around them."""
+        return np.asarray(self.tree.query_ball_point(cells, 1.5, return_length=True) == 9)
+
+    def columns(self, xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest of the points in each of their cells, and each point's place among those."""
+        return voxel_sample(np.column_stack([self.cells(xyz), np.zeros(len(xyz))]), 1.0, np.zeros(3), xyz[:, 2])
+
+    def _group(self, xyz: np.ndarray, counts: np.ndarray) -> None:
+        if len(xyz):
+            rows, place = self.columns(xyz)
+            self.lowest, self.counts = xyz[rows], np.bincount(place, counts)
+
+
+@dataclass
+class Margin:
+    """A neighbour's points near the scene, and by how much its ground lies higher or lower along the seam."""
+
+    name: str
+    points: Points
+    step: float
+
+
+def find_margin(name: str, own: Ground, chunks: Iterable[Points], reach: float) -> Margin | None:
+    """The points within `reach` of `own`, unless the file is no neighbour."""
+    other, near, farthest = Ground(own.cell), [], reach / own.cell + 1.5
+    for points in filter(len, chunks):
+        rows, place = own.columns(points.xyz)
+        other.add(points.xyz[rows], np.bincount(place))
+        cells = own.cells(points.xyz[rows])
+        wanted = np.isfinite(own.tree.query(cells, distance_upper_bound=farthest)[0])
+        wanted[wanted] = ~own.surrounds(cells[wanted])
+        near.append(points.take(wanted[place]))
+    step = _step_at_seam(own, other) if any(map(len, near)) else None
+    return None if step is None else Margin(name, Points.concatenate(near), step)
+
+
+def without_rivals(own: Ground, margins: list[Margin]) -> list[Margin]:
+    """Of neighbours on the same ground as each other, such as two epochs, only the one that fits best."""
+    taken: set[tuple[float, ...]] = set()
+    kept = []
+    for margin in sorted(margins, key=lambda margin: margin.step):
+        cells = set(map(tuple, own.cells(margin.points.xyz[own.columns(margin.points.xyz)[0]]).tolist()))
+        if len(cells & taken) <= _SAME_GROUND * len(cells):
+            taken |= cells
+            kept.append(margin)
+    return kept
+
+
+def _step_at_seam(own: Ground, other: Ground) -> float | None:
+    """None if the two do not continue each other."""
+    distances, nearest = own.tree.query(other.cells(), distance_upper_bound=TOUCHING_CELLS)
+    theirs = np.flatnonzero(np.isfinite(distances))
+    ours, shared = nearest[theirs], distances[theirs] == 0
+    covered = shared.sum() / min(len(own.counts), len(other.counts))
+    if not len(theirs) or covered > _SAME_GROUND_IF_BUFFERED:
+        return None
+    cells = other.cells()[theirs]
+    if (inner := own.surrounds(cells) & other.surrounds(cells)).any():
+        # Tiles with a buffer hold the same points there. Anything else is another epoch, or has an origin of its own.
+        alike = np.abs(own.lowest[ours, 2] - other.lowest[theirs, 2]) < own.cell / 100
+        alike &= np.abs(own.counts[ours] - other.counts[theirs]) <= 0.05 * own.counts[ours]
+        return 0.0 if alike[inner].mean() > 0.7 else None
+    if covered > _SAME_GROUND:
+        return None
+    first_row = distances[theirs] <= np.median(distances[theirs])
+    if _ends_in_a_wall(own, ours) or _ends_in_a_wall(other, theirs[first_row]):
+        return None
+    step = abs(float(np.median(other.lowest[theirs, 2] - own.lowest[ours, 2])))
+    return step if step <= _HIGHEST_STEP_CELLS * own.cell else None
+
+
+def _ends_in_a_wall(ground: Ground, edge: np.ndarray) -> bool:
+    """A cut through a survey is as dense as the rest of it. A room's edge is not, and has no seam to hide."""
+    return bool(np.median(ground.counts[edge]) > _WALL_DENSITY * np.quantile(ground.counts, 0.4))

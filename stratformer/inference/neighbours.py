@@ -1,0 +1,86 @@
+"""Reads other files to learn where they lie, and to borrow a scene's margin from them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stratformer._files import interruptible
+from stratformer.data.frames import Glimpse
+from stratformer.data.points import Points
+from stratformer.data.preprocessing import Preprocessing
+from stratformer.errors import InputError
+from stratformer.inference.margins import CELL_VOXELS, TOUCHING_CELLS, Ground, find_margin, without_rivals
+from stratformer.inference.tiles.blocks import SpooledScene
+from stratformer.inference.tiles.spool import ROWS_PER_PAGE
+from stratformer.io import open_cloud
+from stratformer.io.reader import bounds_of
+
+
+class Footprint(NamedTuple):
+    """A file's usable points, and a box (x, y, x, y) that meets the box of every file that they may touch."""
+
+    points: int
+    box: tuple[float, ...] | None
+
+
+class Neighbours:
+    """Everything is in the model's frame. No header's box is trusted."""
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        self._preprocessing = preprocessing
+        self.cell = CELL_VOXELS * preprocessing.voxel_size
+        self._extents: dict[tuple[Path, int, int], np.ndarray] = {}
+
+    def footprint(self, path: Path, columns: Any) -> Footprint:
+        glimpse, count = Glimpse(), 0
+        for points in self._read(path, columns):
+            glimpse.add(points.xyz)
+            count += len(points)
+        if not count:
+            return Footprint(0, None)
+        # A few strays must not make a tile the neighbour of a whole survey.
+        low, high = np.quantile(glimpse.xyz[:, :2], [0.005, 0.995], axis=0)
+        box = self._extents[_version(path)].clip(low - (high - low) / 2, high + (high - low) / 2)
+        gap = TOUCHING_CELLS * max(self.cell, 4 * np.sqrt(np.prod(high - low) / count))
+        return Footprint(count, (*(box[0] - gap / 2).tolist(), *(box[1] + gap / 2).tolist()))
+
+    def lend(self, scene: SpooledScene, ground: Ground, paths: Iterable[Path], columns: Any) -> list[str]:
+        """Add margins to the scene that covers `ground`, and return the files that gave them."""
+        ground.coarsen()
+        margins = []
+        for path in paths:
+            try:
+                box = self._extents.get(_version(path))
+                if box is None or np.max([box[0] - scene.high[:2], scene.low[:2] - box[1]]) <= scene.reach:
+                    margins.append(find_margin(str(path), ground, self._read(path, columns), scene.reach))
+            except (InputError, OSError) as error:  # One bad file must not fail all of its neighbours.
+                warnings.warn(f"No margin is borrowed from {path}. {error}", stacklevel=1)
+        chosen = without_rivals(ground, [margin for margin in margins if margin])
+        for margin in chosen:
+            scene.borrow(margin.points)
+        return [margin.name for margin in chosen]
+
+    def _read(self, path: Path, columns: Any) -> Iterator[Points]:
+        version, stored, usable = _version(path), [], [np.array([[np.inf] * 3, [-np.inf] * 3])]
+        with interruptible(), open_cloud(path, columns=columns) as reader:
+            for chunk in reader.chunks(ROWS_PER_PAGE):
+                points = self._preprocessing.select(chunk, str(path))
+                stored.append(bounds_of([chunk]))
+                usable += [np.stack(points.bounds())] if len(points) else []
+                yield points
+            reader.check_bounds(_union(stored))
+        self._extents[version] = _union(usable)[:, :2]
+
+
+def _union(boxes: list[np.ndarray]) -> np.ndarray:
+    return np.stack([np.min(boxes, axis=0)[0], np.max(boxes, axis=0)[1]])
+
+
+def _version(path: Path) -> tuple[Path, int, int]:
+    facts = path.stat()
+    return path, facts.st_ino, facts.st_ctime_ns
