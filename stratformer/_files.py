@@ -88,7 +88,7 @@ def interruptible() -> Iterator[None]:
             raise
 
     try:
-        with _handling([signal.SIGINT] if callable(previous) else [], note):
+        with handling([signal.SIGINT] if callable(previous) else [], note):
             yield
     finally:
         if interrupts:
@@ -103,7 +103,7 @@ def _removed_at_the_end(partial: Path) -> Iterator[None]:
         signal.raise_signal(number)
 
     # A program that handles these signals itself, as training does, stops in its own way.
-    with _handling([number for number in _ENDING_SIGNALS if signal.getsignal(number) == signal.SIG_DFL], end):
+    with handling([number for number in _ENDING_SIGNALS if signal.getsignal(number) == signal.SIG_DFL], end):
         _unfinished.add(partial)
         try:
             yield
@@ -113,7 +113,8 @@ def _removed_at_the_end(partial: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _handling(numbers: list[signal.Signals], handler: Callable[[int, Any], None]) -> Iterator[None]:
+def handling(numbers: list[signal.Signals], handler: Callable[[int, Any], object]) -> Iterator[None]:
+    """Install a signal handler for the block. Only the main thread can, so elsewhere this does nothing."""
     allowed = threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, handler) for number in numbers if allowed}
     try:

@@ -19,6 +19,7 @@ import laspy
 import numpy as np
 
 from stratformer._files import atomic_path
+from stratformer.io import copy_cloud
 
 CHUNK = 1_000_000
 
@@ -44,10 +45,17 @@ def make_survey(path: Path, tiles: list[Path], num_points: int) -> None:
             writer.write_points(points)
 
 
+def write_survey(path: Path, tiles: list[Path], num_points: int) -> None:
+    make_survey(laz := path.with_suffix(".laz"), tiles, num_points)
+    if path != laz:
+        copy_cloud(laz, path)
+
+
 def measure(checkpoint: Path, path: Path) -> tuple[float, float, float]:
     """Wall seconds, CPU seconds and peak GB of one prediction in a process of its own."""
     output = path.with_name(f"labelled_{path.name}")
     command = [sys.executable, "-m", "stratformer", "predict", str(checkpoint), str(path), "-o", str(output)]
+    command += ["--overwrite"]
     start = time.perf_counter()
     _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
     if status:
@@ -61,28 +69,30 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tiles", type=Path, nargs="+", help="LAS or LAZ tiles of equal size to repeat")
     parser.add_argument("--checkpoint", type=Path)
-    parser.add_argument("--millions", type=int, nargs="+", default=[3, 30])
+    parser.add_argument("--millions", type=float, nargs="+", default=[3, 30])
+    parser.add_argument("--suffix", default=".laz", help="such as .csv, with --millions 0.2 2")
     options = parser.parse_args()
 
-    paths = {millions: options.folder / f"shuffled_{millions}m.laz" for millions in options.millions}
+    paths = {millions: options.folder / f"shuffled_{millions:g}m{options.suffix}" for millions in options.millions}
     missing = {millions: path for millions, path in paths.items() if not path.exists()}
     if missing and not options.tiles:
         parser.error("give --tiles to make the files")
     if missing and options.checkpoint:
         # A child's peak memory starts at its parent's, so this process must stay small.
         make = [str(options.folder), "--tiles", *map(str, options.tiles), "--millions", *map(str, missing)]
+        make += ["--suffix", options.suffix]
         subprocess.run([sys.executable, __file__, *make], check=True)
     elif missing:
         options.folder.mkdir(parents=True, exist_ok=True)
         for millions, path in missing.items():
-            make_survey(path, options.tiles, millions * 1_000_000)
+            write_survey(path, options.tiles, round(millions * 1_000_000))
     if not options.checkpoint:
         return
 
     results = {millions: measure(options.checkpoint, path) for millions, path in paths.items()}
     print("| points | wall s | CPU s | peak GB | points per second |\n|---|---|---|---|---|")
     for millions, (wall, cpu, peak) in results.items():
-        print(f"| {millions} million | {wall:.0f} | {cpu:.0f} | {peak:.2f} | {millions * 1e6 / wall:,.0f} |")
+        print(f"| {millions:g} million | {wall:.0f} | {cpu:.0f} | {peak:.2f} | {millions * 1e6 / wall:,.0f} |")
     wall, cpu, peak = np.divide(results[max(results)], results[min(results)])
     print(f"largest / smallest: wall time {wall:.2f}, CPU time {cpu:.2f}, peak memory {peak:.2f}")
 

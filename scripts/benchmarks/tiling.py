@@ -15,9 +15,9 @@ from stratformer.checkpoint.format import Checkpoint
 from stratformer.checkpoint.settings import Tiling
 from stratformer.data.setup import open_dataset
 from stratformer.data.sources.scenes import Scene
-from stratformer.evaluation.scenes import evaluate_scenes
+from stratformer.evaluation.scenes import add_scenes, new_evaluation
 from stratformer.evaluation.scores import Evaluation
-from stratformer.evaluation.tables import format_table, percent
+from stratformer.evaluation.tables import format_table
 from stratformer.inference.tiles.blocks import SpooledScene
 from stratformer.inference.tiles.passes import Block
 from stratformer.inference.tiles.protocols import PROTOCOLS
@@ -39,7 +39,8 @@ def tile_widths(checkpoint: Checkpoint, scene: Scene, tiling: Tiling) -> np.ndar
 def run(checkpoint: Checkpoint, scene: Scene, tiling: Tiling) -> tuple[Evaluation, np.ndarray]:
     results = []
     tiled = replace(checkpoint, tiling=tiling)
-    evaluation = evaluate_scenes(tiled, [scene], on_scene=lambda *found: results.append(found[2].labels))
+    evaluation = new_evaluation(tiled)
+    add_scenes(evaluation, tiled, [scene], on_scene=lambda *found: results.append(found[2].labels))
     return evaluation, results[0]
 
 
@@ -51,7 +52,7 @@ def move_grid(checkpoint: Checkpoint, scenes: list[Scene]) -> None:
         before, labels = run(checkpoint, scene, checkpoint.tiling)
         after, moved = run(checkpoint, scene, replace(checkpoint.tiling, shift=float(shift)))
         changes.append(labels != moved)
-        scores = [percent(evaluation.scores()["miou"]) for evaluation in (before, after)]
+        scores = [f"{100 * evaluation.scores()['miou']:.1f}" for evaluation in (before, after)]
         rows.append([scene.name, str(len(widths)), f"{shift:.0f}", *scores, f"{changes[-1].mean():.2%}"])
     rows.append(["all", "", "", "", "", f"{np.concatenate(changes).mean():.2%}"])
     print(format_table(["scene", "tiles", "shift in voxels", "mIoU", "mIoU moved", "labels changed"], rows))
@@ -68,7 +69,7 @@ def force_tiles(checkpoint: Checkpoint, scenes: list[Scene]) -> None:
         counts.append(count)
     keys = ["object_f1", "pq", "ap", "miou"]
     scores = {"1": Evaluation.pool(whole).scores(), f"{min(counts)} to {max(counts)}": Evaluation.pool(tiled).scores()}
-    rows = [[tiles, *(percent(values[key]) for key in keys)] for tiles, values in scores.items()]
+    rows = [[tiles, *(f"{100 * values[key]:.1f}" for key in keys)] for tiles, values in scores.items()]
     print(format_table(["tiles per scene", *keys], rows))
 
 

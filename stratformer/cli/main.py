@@ -16,9 +16,10 @@ _COMMANDS = {
     "train": ("train", "train a model"),
     "evaluate": ("evaluate", "score a checkpoint on a labelled split"),
     "predict": ("predict", "label point-cloud files"),
+    "status": ("status", "say what is finished in an output folder of predict"),
     "score": ("score", "score files that already hold predictions"),
     "view": ("view", "write an HTML page that shows a point cloud"),
-    "import": ("import_", "convert a checkpoint of the original Stratified Transformer"),
+    "import": ("import_", "convert weights released by other authors"),
     "doctor": ("doctor", "say which attention backends are usable, and why not"),
 }
 _DEBUG_SWITCH = "STRATFORMER_TRACEBACK"

@@ -2,131 +2,101 @@
 
 import argparse
 import os
+import re
 import sys
-import time
-import traceback
-from functools import partial
-from pathlib import Path
+
+from tqdm import tqdm
 
 from stratformer.cli._messages import plain_warnings, shell_words
-from stratformer.cli._ranks import run_ranks
-from stratformer.errors import InputError
-from stratformer.inference.predictor import Predictor
-from stratformer.inference.tiles.protocols import PROTOCOLS
-from stratformer.survey.paths import check_adjacent_are_kept, find_inputs, is_finished, plan_outputs
 
 
 @plain_warnings()
 def main(argv: list[str]) -> int:
-    parser = _parser()
-    options = parser.parse_intermixed_args(argv)
-    if options.replace_ignored and not options.classification:
-        parser.error("--replace-ignored needs --classification")
-    if options.allow_import:
+    options = vars(_parser().parse_intermixed_args(_joining_signed_axes(argv)))
+    from stratformer.survey.batch import Outcome, predict_files  # here, so that --help needs no torch
+
+    def show(outcome: Outcome) -> None:
+        if outcome.state == "failed":
+            tqdm.write(f"{outcome.trace}error: {outcome.error}", file=sys.stderr)
+        elif outcome.state == "skipped" or outcome.summary is None:
+            tqdm.write(f"{outcome.source}: skipped, {outcome.output} is finished")
+        else:
+            line = f"{outcome.source} -> {outcome.output}: {outcome.summary.points:,} points in {outcome.seconds:.1f} s"
+            if outcome.summary.unlabelled:
+                line += f"; {outcome.summary.unlabelled:,} non-finite, withheld or noise points are unlabelled"
+            tqdm.write(line)
+        sys.stdout.flush()
+
+    if options.get("allow_import"):
         sys.path.append(os.getcwd())
-    names, problems = find_inputs(options.inputs, options.output, options.columns)
-    if not names:
-        raise InputError(" ".join(problems))
-    adjacent, missing = find_inputs(options.adjacent, options.output, options.columns)
-    if missing:
-        raise InputError(f"--adjacent {' '.join(missing)}")
-    outputs = plan_outputs(names, options.output, one_input=len(names) + len(problems) == 1)
-    check_adjacent_are_kept(outputs, adjacent, options.columns)
-    for problem in problems:
-        print(f"error: {problem}", file=sys.stderr)
-
-    shares = run_ranks(partial(_predict_share, options, outputs, list(adjacent)), options.devices)
-    failed = [str(path) for share in shares for path in share]
-    if failed and len(outputs) > 1:
-        print(f"error: {len(failed)} of {len(outputs)} files failed: {', '.join(failed)}", file=sys.stderr)
-    if not failed and len(outputs) == 1:
-        print(f"To see it: stratformer view {shell_words(*outputs.values(), '--checkpoint', options.checkpoint)}")
-    return 1 if failed or problems else 0
+    outcomes = predict_files(progress=not options.pop("quiet", False), on_outcome=show, **options)
+    files = {outcome.source: outcome for outcome in outcomes if outcome.output}
+    failed = [str(source) for source, outcome in files.items() if outcome.state == "failed"]
+    if failed and len(files) > 1:
+        print(f"error: {len(failed)} of {len(files)} files failed: {', '.join(failed)}", file=sys.stderr)
+    if files and not failed:
+        one = [*(outcome.output for outcome in files.values()), "--checkpoint", options["checkpoint"]]
+        print(f"To see it: stratformer view {shell_words(*(one if len(files) == 1 else [options['output']]))}")
+    return int(any(outcome.state == "failed" for outcome in outcomes))
 
 
-@plain_warnings()
-def _predict_share(
-    options: argparse.Namespace, outputs: dict[Path, Path], adjacent: list[Path], rank: int, world_size: int
-) -> list[Path]:
-    """Label this rank's files, and return those that failed."""
-    share = list(outputs.items())[rank::world_size]
-    if world_size > 1:
-        print(f"Rank {rank} of {world_size} takes {len(share)} of the {len(outputs)} files.")
-    predictor = Predictor(
-        options.checkpoint,
-        device=options.device,
-        protocol=options.protocol,
-        scale=options.scale,
-        tile_points=options.tile_points,
-        overlap=options.overlap,
-        workers=options.workers,
-        allow_import=options.allow_import,
-        progress=not options.quiet,
-    )
-    failed = []
-    for source, destination in share:
-        if options.skip_finished and is_finished(source, destination, options.checkpoint, options.columns):
-            print(f"{source}: skipped, {destination} is finished")
-            continue
-        try:
-            _predict_file(predictor, source, destination, adjacent, options)
-        except Exception as error:  # Whatever one file causes, the others are finished.
-            if not isinstance(error, (InputError, OSError, MemoryError)):
-                traceback.print_exc()
-            message = str(error) or type(error).__name__
-            print(f"error: {message if str(source) in message else f'{source}: {message}'}", file=sys.stderr)
-            failed.append(source)
-    return failed
+def _joining_signed_axes(argv: list[str]) -> list[str]:
+    """argparse would take the -z of `--up -z` for a flag."""
+    return re.sub(r"(^|\0)--up\0(?=-[xyzXYZ\d])", r"\1--up=", "\0".join(argv)).split("\0") if argv else []
 
 
-def _predict_file(
-    predictor: Predictor, source: Path, destination: Path, adjacent: list[Path], options: argparse.Namespace
-) -> None:
-    start = time.perf_counter()
-    summary = predictor.predict_file(
-        source,
-        destination,
-        adjacent=adjacent,
-        columns=options.columns,
-        classification=options.classification,
-        replace_ignored=options.replace_ignored,
-        overwrite_input=options.overwrite_input,
-    )
-    line = f"{source} -> {destination}: {summary.num_points:,} points in {time.perf_counter() - start:.1f} s"
-    if summary.num_unlabelled:
-        line += f"; {summary.num_unlabelled:,} non-finite, withheld or noise points are unlabelled"
-    print(line, flush=True)
+def _axis(text: str) -> str | list[float]:
+    return [float(part) for part in text.strip("[]").split(",")] if "," in text else text.lower().removeprefix("+")
+
+
+def _number_or_none(text: str) -> float | None:
+    return None if text.lower() in ("none", "null") else float(text)
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Each option has the name of a keyword of `predict_files`, whose default applies unless it is given."""
     parser = argparse.ArgumentParser(
         prog="stratformer predict",
         description="Copy point clouds, adding pred_label, pred_score and, for instance models, pred_instance.",
         allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
     )
     add = parser.add_argument
-    add("checkpoint", type=Path, metavar="CHECKPOINT")
+    add("checkpoint", metavar="CHECKPOINT", help="a file, or airborne for the shipped model")
     add("inputs", nargs="+", metavar="INPUT", help="files, folders or patterns such as 'scans/**/*.laz'")
-    add("-o", "--output", type=Path, required=True, help="a folder, or for one input a file with a known extension")
+    add("-o", "--output", required=True, help="a folder, or for one input a file with a known extension")
 
     add = parser.add_argument_group("input").add_argument
-    add("--scale", type=float, default=1.0, help="converts to the training data's unit, such as 0.3048 for feet")
+    add("--scale", type=float, help="converts to the training data's unit, such as 0.3048 for feet (default: by CRS)")
+    add("--up", type=_axis, metavar="AXIS", help="the axis that points up, such as y or -z (default: as in training)")
     add("--columns", metavar="NAMES", help="for files without a header, such as 'x y z red green blue'")
-    add("--adjacent", action="append", default=[], metavar="PATH", help="borrow margins from these files; repeatable")
+    add("--adjacent", action="append", metavar="PATH", help="also borrow margins from these files; repeatable")
     add("--allow-import", action="store_true", help="import your own classes that the checkpoint names")
 
     add = parser.add_argument_group("output").add_argument
     add("--classification", action="store_true", help="also write the labels into the LAS classification")
     add("--replace-ignored", action="store_true", help="there, also replace codes outside the model's classes")
-    add("--skip-finished", action="store_true", help="skip inputs whose output is complete and up to date")
+    add("--only-unclassified", action="store_true", help="there, replace only the codes 0 and 1")
+    add("--feature-colours", action="store_true", help="add the principal components of the backbone's features")
+    add("--skip-finished", action="store_true", help="keep the outputs that are up to date, and redo our others")
+    add("--overwrite", action="store_true", help="replace outputs that exist")
     add("--overwrite-input", action="store_true", help="allow an output to replace its input")
     add("--quiet", action="store_true", help="show no progress bar")
 
+    add = parser.add_argument_group("objects of an instance model (defaults: the checkpoint's)").add_argument
+    add("--min-score", type=float, metavar="X", help="a mask that scores lower is no object")
+    add("--max-overlap", type=float, metavar="X", help="nor is one of which better objects cover a larger share")
+    add("--min-object-voxels", type=int, metavar="N", help="a smaller patch takes the label of its surroundings")
+    add("--split-distance", type=_number_or_none, metavar="LENGTH", help="cut masks into connected parts, or none")
+    add("--duplicate-iou", type=_number_or_none, help=argparse.SUPPRESS)
+    add("--max-masks", type=_number_or_none, help=argparse.SUPPRESS)
+
     add = parser.add_argument_group("tiles and devices").add_argument
-    add("--protocol", choices=list(PROTOCOLS), default="single", help="tta averages four turned copies of each tile")
+    add("--protocol", choices=["single", "tta", "voting"], help="tta averages four turned copies of each tile")
     add("--tile-points", type=int, metavar="N", help="most voxels in a tile (default: the checkpoint's)")
     add("--overlap", type=float, help="a tile's margin as a fraction of its width (default: the checkpoint's)")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: a GPU if there is one)")
-    add("--devices", type=int, default=1, metavar="N", help="share the files among N processes, one per GPU")
+    add("--device", help="auto, cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add("--devices", type=int, metavar="N", help="share the files among N local workers, one per GPU")
+    add("--scheduler", metavar="tcp://HOST:PORT", help="share them among the workers of a running Dask cluster")
     add("--workers", type=int, metavar="N", help="threads that prepare tiles (default: 0 on a CPU, up to 8 on a GPU)")
     return parser

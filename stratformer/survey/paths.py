@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import glob
 import os
 from collections import Counter
@@ -10,7 +11,8 @@ from pathlib import Path
 
 from stratformer.data.sources.folder import files_below
 from stratformer.errors import InputError
-from stratformer.io import READABLE_SUFFIXES, WRITABLE_SUFFIXES, open_cloud
+from stratformer.io import READABLE_SUFFIXES, WRITABLE_SUFFIXES, open_cloud, output_name
+from stratformer.survey.records import Record, located
 
 
 def find_inputs(
@@ -27,53 +29,58 @@ def find_inputs(
         Each file once, with its name: its path below the folder that was given. And what was wrong with arguments.
     """
     names: dict[Path, Path] = {}
-    seen, problems = set(), []
+    seen: set[Path] = set()
+    problems: list[str] = []
     for argument in arguments:
         # A name with brackets is taken literally if such a file exists.
-        pattern = None if os.path.exists(argument) else os.path.expanduser(argument)
+        pattern = None if os.path.lexists(argument) else os.path.expanduser(argument)
         if pattern is None:
-            found = _files_at(Path(argument), outside, columns)
+            found = _files_at(Path(argument), outside, columns, problems)
         else:
             start = _fixed_part(pattern)
             matches = [Path(match) for match in sorted(glob.glob(pattern, recursive=True))]
             clouds = [path for path in matches if path.is_dir() or path.suffix.lower() in READABLE_SUFFIXES]
-            paths = [path for match in clouds for path in _files_at(match, outside, columns)]
+            paths = [path for match in clouds for path in _files_at(match, outside, columns, problems)]
             found = {path: path.relative_to(start) for path in paths if not _is_output(path, start, outside, columns)}
         if not found:
             what = "holds no point-cloud file" if pattern is None else "matches no point-cloud file"
             problems.append(f"{argument} {what if pattern is None or _is_pattern(argument) else 'does not exist'}.")
         for path, name in found.items():
-            if path.resolve() not in seen:
-                seen.add(path.resolve())
+            if (real := _real(path)) not in seen:
+                seen.add(real)
                 names[path] = name
+    if outside is not None:  # such as the PLY that a run in place made of an E57
+        names = {path: name for path, name in names.items() if not _is_made_from(seen, path, outside)}
     return names, problems
 
 
 def plan_outputs(names: dict[Path, Path], output: Path, one_input: bool) -> dict[Path, Path]:
     """Each input's output. `output` is a file if there is one input and it has a known extension."""
     if one_input and output.suffix.lower() in READABLE_SUFFIXES and not output.is_dir():
-        return dict.fromkeys(names, _writable(output))
+        return dict.fromkeys(names, output_name(output))
     if output.exists() and not output.is_dir():
         raise InputError(f"The output {output} must be a folder, but it is a file.")
-    outputs = {path: output / _writable(name) for path, name in distinct_names(names).items()}
+    outputs = {path: output / output_name(name) for path, name in distinct_names(names).items()}
     for path in _clashing(outputs):  # scan.e57 and scan.ply
         if path.suffix.lower() not in WRITABLE_SUFFIXES:
             outputs[path] = outputs[path].with_name(f"{path.name}.ply")
+        elif output_name(path) != path:
+            outputs[path] = outputs[path].with_stem(f"{outputs[path].stem}_copc")
     if clashing := _clashing(outputs):
         raise InputError(f"{clashing[0]} and another input would both become {outputs[clashing[0]]}. Rename one.")
-    inputs = {path.resolve(): path for path in names}
+    inputs = {_real(path): path for path in names}
     for path, destination in outputs.items():
-        if (other := inputs.get(destination.resolve(), path)) != path:
+        if (other := inputs.get(_real(destination), path)) != path:
             raise InputError(f"The output of {path} would overwrite the input {other}. Choose another output folder.")
     return outputs
 
 
 def check_adjacent_are_kept(outputs: dict[Path, Path], adjacent: Iterable[Path], columns: str | None) -> None:
     """Files that lend a margin are inputs too, unless an earlier run wrote them."""
-    lenders = {path.resolve() for path in adjacent}
+    lenders = {_real(path) for path in adjacent}
     for source, destination in outputs.items():
-        target = destination.resolve()
-        if target in lenders and target != source.resolve() and _is_unlabelled_scan(destination, columns):
+        target = _real(destination)
+        if target in lenders and target != _real(source) and _is_unlabelled_scan(destination, columns):
             raise InputError(f"The output of {source} would overwrite the adjacent file {destination}. Choose another.")
 
 
@@ -88,23 +95,28 @@ def distinct_names(names: dict[Path, Path]) -> dict[Path, Path]:
     return {path: absolute.relative_to(common) for path, absolute in paths.items()}
 
 
-def is_finished(source: Path, destination: Path, checkpoint: Path, columns: str | None) -> bool:
-    """Whether `destination` holds a prediction for every row, and is no older than the input and the checkpoint."""
-    try:
-        if destination.stat().st_mtime_ns < max(source.stat().st_mtime_ns, checkpoint.stat().st_mtime_ns):
-            return False
-        written = open_cloud(destination)
-        complete = written.num_points == open_cloud(source, columns=columns).num_points
-        return complete and "pred_label" in next(written.chunks(1)).fields
-    except (InputError, OSError):
-        return False
-
-
-def _files_at(path: Path, outside: Path | None, columns: str | None) -> dict[Path, Path]:
+def _files_at(path: Path, outside: Path | None, columns: str | None, problems: list[str]) -> dict[Path, Path]:
     if not path.is_dir():
         return {path: Path(path.name)}
-    files = files_below(path)[0]
+    files, others = files_below(path)
+    problems += [f"{link} is a loop of symbolic links." for link in others if _is_loop(link)]
     return {file: file.relative_to(path) for file in files if not _is_output(file, path, outside, columns)}
+
+
+def _is_loop(path: Path) -> bool:
+    try:
+        path.stat()
+    except OSError as error:
+        return error.errno == errno.ELOOP
+    return False
+
+
+def _is_made_from(inputs: set[Path], path: Path, folder: Path) -> bool:
+    """Whether `path` lies in the output folder as the output of another of the inputs."""
+    source = Record.of(path).source
+    if source in (None, path.name) or not _real(path).is_relative_to(_real(folder)):
+        return False
+    return _real(located(str(source), path.parent)) in inputs
 
 
 def _is_output(path: Path, start: Path, folder: Path | None, columns: str | None) -> bool:
@@ -114,7 +126,10 @@ def _is_output(path: Path, start: Path, folder: Path | None, columns: str | None
 
 def _is_unlabelled_scan(path: Path, columns: str | None) -> bool:
     try:
-        return "pred_label" not in next(open_cloud(path, columns=columns).chunks(1)).fields
+        if Record.of(path).why_not_ours(path) is None:
+            return False
+        with open_cloud(path, columns=columns) as reader:
+            return "pred_label" not in next(reader.chunks(1)).fields
     except (InputError, OSError):  # A log, or an output that has more columns than were named.
         return False
 
@@ -123,7 +138,7 @@ def _strays_into(path: Path, start: Path, folder: Path | None) -> bool:
     """Whether a search from `start` found `path` by going down into `folder`."""
     if folder is None or not folder.is_dir():
         return False
-    return path.resolve().is_relative_to(folder.resolve()) and not start.resolve().is_relative_to(folder.resolve())
+    return _real(path).is_relative_to(_real(folder)) and not _real(start).is_relative_to(_real(folder))
 
 
 def _is_pattern(text: str) -> bool:
@@ -134,8 +149,9 @@ def _fixed_part(pattern: str) -> Path:
     return next((parent for parent in Path(pattern).parents if not _is_pattern(str(parent))), Path())
 
 
-def _writable(path: Path) -> Path:
-    return path if path.suffix.lower() in WRITABLE_SUFFIXES else path.with_suffix(".ply")
+def _real(path: Path) -> Path:
+    """Unlike `Path.resolve`, this does not fail on a loop of links."""
+    return Path(os.path.realpath(path))
 
 
 def _clashing(targets: dict[Path, Path]) -> list[Path]:

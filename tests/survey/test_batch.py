@@ -1,38 +1,17 @@
 import errno
 import os
-import shutil
 import subprocess
 import sys
 
 import numpy as np
-import psutil
 import pytest
 
-from stratformer.cli.main import main
 from stratformer.io import read_cloud
 from stratformer.survey.paths import plan_outputs
-from tests.inference.scans import survey, survey_checkpoint
+from tests.inference.scans import survey
+from tests.survey.folders import files
 
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    path = tmp_path_factory.mktemp("model") / "model.ckpt"
-    survey_checkpoint().save(path)
-    return str(path)
-
-
-@pytest.fixture
-def predict(model, tmp_path, monkeypatch):
-    """Runs the command in a folder that holds scans/a.las, scans/b [é].laz and scans/sub/a.las."""
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "scans" / "sub").mkdir(parents=True)
-    for seed, name in enumerate(["a.las", "b [é].laz", "sub/a.las"]):
-        survey(60, seed, side=3).write(tmp_path / "scans" / name)
-    return lambda *arguments: main(["predict", model, *arguments, "--quiet"])
-
-
-def files(folder):
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+NAMES = ("a.e57", "a.ply", "b.bin", "c.copc.laz", "d.copc.laz", "d.laz")
 
 
 @pytest.mark.parametrize(
@@ -40,6 +19,7 @@ def files(folder):
     [
         (["scans/a.las"], "out/x.laz", ["x.laz"]),
         (["scans/a.las"], "out/x.e57", ["x.ply"]),
+        (["scans/a.las"], "out/x.copc.laz", ["x.laz"]),
         (["scans/b [é].laz"], "out", ["b [é].laz"]),
         (["scans"], "out", ["a.las", "b [é].laz", "sub/a.las"]),
         (["scans/*.la?", "scans/a.las"], "out", ["a.las", "b [é].laz"]),
@@ -54,15 +34,13 @@ def test_inputs_and_outputs(predict, tmp_path, inputs, output, written):
 
 
 def test_an_unwritable_format_becomes_ply_without_a_clash(tmp_path):
-    names = {
-        tmp_path / name: tmp_path.with_name(name).relative_to(tmp_path.parent) for name in ("a.e57", "a.ply", "b.bin")
-    }
+    names = {tmp_path / name: tmp_path.with_name(name).relative_to(tmp_path.parent) for name in NAMES}
     outputs = plan_outputs(names, tmp_path / "out", one_input=False)
-    assert [path.name for path in outputs.values()] == ["a.e57.ply", "a.ply", "b.ply"]
+    assert [path.name for path in outputs.values()] == ["a.e57.ply", "a.ply", "b.ply", "c.laz", "d_copc.laz", "d.laz"]
 
 
 def test_an_output_folder_among_the_inputs_is_not_read_again(predict, tmp_path):
-    assert predict("scans", "-o", "scans/out") == predict("scans", "-o", "scans/out") == 0
+    assert predict("scans", "-o", "scans/out") == predict("scans", "-o", "scans/out", "--overwrite") == 0
     assert len(files(tmp_path / "scans" / "out")) == 3
 
 
@@ -87,24 +65,11 @@ def test_inputs_are_overwritten_only_when_asked(predict, tmp_path):
 def test_scans_in_the_output_folder_and_adjacent_files_are_inputs_too(predict, tmp_path, capsys):
     before = (tmp_path / "scans" / "sub" / "a.las").read_bytes()
     for inputs in (["scans"], ["scans/**/*.las"], ["scans/a.las", "--adjacent", "scans"]):
-        assert predict(*inputs, "-o", "scans/sub") == 2
+        assert predict(*inputs, "-o", "scans/sub", "--overwrite") == 2
         assert "would overwrite" in capsys.readouterr().err
     assert (tmp_path / "scans" / "sub" / "a.las").read_bytes() == before
     for _ in range(2):
-        assert predict("scans/a.las", "--adjacent", "scans", "-o", "scans/labelled.las") == 0
-
-
-def test_only_finished_files_are_skipped(predict, tmp_path, capsys):
-    def skipped():
-        capsys.readouterr()
-        assert predict("scans", "-o", "out", "--skip-finished") == 0
-        return capsys.readouterr().out.count("skipped,")
-
-    assert (skipped(), skipped()) == (0, 3)
-    (tmp_path / "out" / "a.las").write_bytes((tmp_path / "out" / "a.las").read_bytes()[:-50])
-    shutil.copy("scans/sub/a.las", "out/sub/a.las")
-    os.utime("out/b [é].laz", (0, 0))
-    assert (skipped(), skipped()) == (0, 3)
+        assert predict("scans/a.las", "--adjacent", "scans", "-o", "scans/labelled.las", "--overwrite") == 0
 
 
 def test_a_full_disk_leaves_nothing(predict, tmp_path, monkeypatch, capsys):
@@ -125,21 +90,12 @@ def test_ranks_share_the_files(predict, tmp_path, monkeypatch, rank, size):
     assert [files(tmp_path / f"out{number}") for number in range(4)] == [["a.las"], ["b [é].laz"], ["sub/a.las"], []]
 
 
-@pytest.mark.slow
-def test_ranks_end_with_a_killed_command_and_a_second_run_finishes(predict, model, tmp_path):
-    command = [sys.executable, "-u", "-m", "stratformer", "predict", model, "scans", "-o", "out", "--devices", "2"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        assert process.stdout.readline().startswith(b"Rank")
-        ranks = psutil.Process(process.pid).children()
-        process.kill()
-        try:
-            process.communicate(timeout=120)  # The pipe closes when the last rank ends.
-        except subprocess.TimeoutExpired:
-            for rank in filter(psutil.Process.is_running, ranks):
-                rank.kill()
-            raise
-    assert predict("scans", "-o", "out", "--skip-finished") == 0
-    assert [name for name in files(tmp_path / "out") if "partial" not in name] == files(tmp_path / "scans")
+def test_a_late_rank_does_not_mind_the_outputs_of_the_others(predict, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        assert predict("scans", "-o", "out") == 0
+    assert files(tmp_path / "out") == files(tmp_path / "scans")
 
 
 def test_options_reach_the_predictor(predict, capsys):
@@ -147,5 +103,49 @@ def test_options_reach_the_predictor(predict, capsys):
     options = ["--protocol", "tta", "--tile-points", "150", "--overlap", "0.2", "--workers", "2", "--scale", "10"]
     assert predict("big.las", "-o", "out.las", "--classification", "--adjacent", "scans", *options) == 0
     fields = read_cloud("out.las").fields
-    np.testing.assert_array_equal(fields["classification"], fields["pred_label"])
+    assert ((fields["classification"] == 6) == (fields["pred_label"] == 6)).all()
     assert capsys.readouterr().err.startswith("warning: big.las: its points are")
+
+
+@pytest.mark.parametrize("name", ["loop.laz", "loop"])
+def test_a_loop_of_links_is_one_bad_input(predict, tmp_path, capsys, name):
+    (tmp_path / "scans" / name).symlink_to(name)
+    (tmp_path / "scans" / "sub" / "up").symlink_to("..")
+    assert predict("scans", "-o", "out") == 1
+    assert files(tmp_path / "out") == ["a.las", "b [é].laz", "sub/a.las"]
+    errors = capsys.readouterr().err
+    assert name in errors and "symbolic links" in errors and "Traceback" not in errors
+
+
+def test_up_takes_a_signed_axis(predict):
+    las = survey(300, side=7)
+    las.write("upright.las")
+    las.Y, las.Z = -np.array(las.Z), np.array(las.Y)
+    las.write("turned.las")
+    assert predict("upright.las", "-o", "a.las") == predict("turned.las", "-o", "b.las", "--up", "-y") == 0
+    np.testing.assert_array_equal(read_cloud("a.las").fields["pred_score"], read_cloud("b.las").fields["pred_score"])
+    np.testing.assert_array_equal(read_cloud("b.las").xyz, las.xyz)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--only-unclassified", "needs --classification"),
+        ("--classification --only-unclassified --replace-ignored", "contradict"),
+        ("--min-score 0.5", "finds no objects"),
+        ("--devices 0", "1 or more"),
+        ("--up w", "must be x, y, z"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(predict, tmp_path, capsys, options, message):
+    assert predict("scans", "-o", "out", *options.split()) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_predicting_loads_no_library_of_training_or_clusters(predict, model):
+    program = (
+        "import sys; from stratformer.cli.main import main; assert main(sys.argv[1:]) == 0; "
+        "loaded = {'lightning', 'hydra', 'wandb', 'torchmetrics', 'dask', 'rasterio'} & set(sys.modules); "
+        "assert not loaded, loaded"
+    )
+    subprocess.run([sys.executable, "-c", program, "predict", model, "scans", "-o", "out"], check=True)

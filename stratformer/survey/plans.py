@@ -1,0 +1,44 @@
+"""What a call set out to do. It is kept in the output folder, so that `status` knows what is missing."""
+
+from __future__ import annotations
+
+from dataclasses import field
+from pathlib import Path
+from typing import Any
+
+from stratformer.settings import settings
+from stratformer.survey.records import HIDDEN, Fingerprint, digest, load, store
+
+
+@settings()
+class Plan:
+    """Paths are relative to the output folder.
+
+    Attributes:
+        inputs, output: the files, folders and patterns that were named.
+        checkpoint: its path or shipped name.
+        recipe, products: as in `Record`.
+        sources: each output's input.
+        neighbours: for each input, the files that could lend it a margin.
+        contents: of those files.
+    """
+
+    inputs: list[str]
+    output: str
+    checkpoint: str
+    recipe: dict[str, Any]
+    products: dict[str, Any] | None
+    sources: dict[str, str]
+    neighbours: dict[str, list[str]] = field(default_factory=dict)
+    contents: dict[str, Fingerprint] = field(default_factory=dict)
+
+    def save(self, folder: Path) -> Path:
+        """It takes the place of an earlier plan for the same arguments."""
+        store(path := folder / HIDDEN / "plans" / f"{digest([self.inputs, self.output])}.json", self)
+        return path
+
+
+def read_plans(folder: Path) -> list[Plan]:
+    """Oldest first."""
+    paths = sorted((folder / HIDDEN / "plans").glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
+    return [plan for path in paths if (plan := load(Plan, path))]

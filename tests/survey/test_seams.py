@@ -1,0 +1,109 @@
+"""Which files lend each other a margin."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stratformer.io import PointCloud, read_cloud, write_cloud
+from stratformer.survey import predict_files
+from stratformer.survey.footprints import Place, touching
+from stratformer.survey.records import Fingerprint
+from tests.inference.scans import survey
+from tests.survey.folders import same_labels, write_tile
+
+
+@pytest.fixture
+def lenders(model, tmp_path, monkeypatch):
+    """Labels the given coordinates as one file each, and says whose margins each has borrowed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(**clouds):
+        for name, xyz in clouds.items():
+            ones = np.ones(len(xyz), np.uint8)
+            write_cloud(f"in/{name}.ply", PointCloud(xyz, {"return_number": ones, "number_of_returns": ones}))
+        outcomes = predict_files(model, "in", "out", tile_points=10**5)
+        return {o.source.stem: sorted(Path(path).stem for path in o.summary.lenders) for o in outcomes}
+
+    return run
+
+
+def ground(seed=0, side=24, count=2500):
+    return survey(count, seed, side=side).xyz
+
+
+def room(width, depth, corner=(0, 0, 0), walls=True):
+    rng = np.random.default_rng(width)
+    xyz = rng.random((1600, 3)) * (width, depth, 8)
+    xyz[: 400 if walls else 1500, 2] *= 0.01
+    for wall, (axis, position) in enumerate([(0, 0), (0, width), (1, 0), (1, depth)] if walls else []):
+        xyz[400 + wall :: 4, axis] = position
+    return xyz + corner
+
+
+def test_inputs_that_touch_lend_margins_whatever_their_headers_say(predict, capsys):
+    for column in (0, 1, 3):
+        write_tile(Path(f"tiles/{column}.las"), column)
+    with open("tiles/1.las", "rb+") as file:
+        file.seek(179)
+        file.write(struct.pack("<2d", 705_020, 705_010))
+    assert predict("tiles", "-o", "together") == 0
+    assert "header of tiles/1.las" in capsys.readouterr().err
+    assert predict("tiles/0.las", "--adjacent", "tiles", "-o", "adjacent") == 0
+    assert predict("tiles/0.las", "-o", "alone") == predict("tiles/3.las", "-o", "alone") == 0
+    assert same_labels("together/0.las", "adjacent/0.las") and not same_labels("together/0.las", "alone/0.las")
+    assert same_labels("together/3.las", "alone/3.las")
+
+
+def test_the_same_ground_is_no_neighbour(predict):
+    for name, height, seed in [("tile", 0, 0), ("other_datum", -20, 0), ("other_epoch", 0, 1), ("copy", 0, 0)]:
+        write_tile(Path(f"tiles/{name}.las"), 0, height=height, seed=seed)
+    assert predict("tiles", "--adjacent", "tiles", "-o", "out") == predict("tiles/tile.las", "-o", "alone.las") == 0
+    assert all(same_labels(f"out/{name}.las", "alone.las") for name in ("tile", "other_datum", "copy"))
+
+
+@pytest.mark.filterwarnings("ignore:.*apart")
+@pytest.mark.parametrize("cut", ["straight", "diagonal", "buffered", "sparse", "steep"])
+def test_the_parts_of_one_survey_are_neighbours(lenders, cut):
+    xyz = ground(side=120, count=1200) if cut == "sparse" else ground()
+    xyz[:, 2] += xyz[:, 0] * (cut == "steep")
+    beyond = xyz[:, 0] - (xyz[:, 1] if cut == "diagonal" else xyz[:, 0].mean())
+    buffer = 4 * (cut == "buffered")
+    assert lenders(a=xyz[beyond < buffer], b=xyz[beyond >= -buffer]) == {"a": ["b"], "b": ["a"]}
+
+
+def test_of_a_neighbour_s_versions_only_the_best_fit_lends(lenders):
+    west, east = ground(side=12, count=600), ground(1, 12, 600) + np.array([12, 0, 0])
+    found = lenders(west=west, datum=east - (0, 0, 20), east=east, raised=east - (0, 0, -2))
+    assert found["west"] == ["east"] and found["datum"] == []
+
+
+@pytest.mark.filterwarnings("ignore:.*apart")
+@pytest.mark.parametrize(("corner", "walls"), [((0, 0, 0), True), ((-25, 0, 0), True), ((12, 6, 0), False)])
+def test_rooms_with_an_origin_each_are_no_neighbours(lenders, corner, walls):
+    assert lenders(a=room(24, 20, walls=walls), b=room(25, 18, corner, walls)) == {"a": [], "b": []}
+
+
+def test_a_stray_point_makes_no_neighbours(lenders):
+    far = ground(1, 12, 600) + np.array([500, 0, 0])
+    assert lenders(a=np.vstack([ground(0, 12, 600), [[900, 6, 0]]]), b=far) == {"a": [], "b": []}
+
+
+def test_each_quarter_of_a_tile_borrows_from_the_other_three(lenders):
+    xyz = ground() - (12, 12, 0)
+    quarter = (xyz[:, 0] >= 0) + 2 * (xyz[:, 1] >= 0)
+    found = lenders(**{str(index): xyz[quarter == index] for index in range(4)})
+    assert found == {str(index): [str(other) for other in range(4) if other != index] for index in range(4)}
+    assert sum(len(read_cloud(f"out/{index}.ply")) for index in range(4)) == len(xyz)
+
+
+@given(st.lists(st.tuples(*[st.integers(0, 40)] * 2, *[st.sampled_from([1, 5, 30])] * 2), max_size=12))
+def test_the_index_finds_the_boxes_that_meet(boxes):
+    boxes = {Path(str(index)): (x, y, x + w, y + h) for index, (x, y, w, h) in enumerate(boxes)}
+    found = touching({path: Place(Fingerprint(""), 1, box) for path, box in boxes.items()})
+    for path, a in boxes.items():
+        meet = {other for other, b in boxes.items() if a[0] <= b[2] and b[0] <= a[2] and a[1] <= b[3] and b[1] <= a[3]}
+        assert set(found[path]) == meet - {path}
