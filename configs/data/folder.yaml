@@ -5,6 +5,7 @@ dataset:
   splits: null  # instead of the folders: {train: [files, folders or globs below root], val: [...]}
   columns: null  # names for the columns of text files without a header, such as "x y z label"
   fold: null  # such as 2/5: deal train and val, or a flat folder, into five folds, and validate on the second
+  val_strip: null  # such as 0.2: validate on this share of each training scan, cut off one end
 cache_dir: null  # for prepared copies of large data; null is the user's cache folder
 
 classes: null  # such as [{name: ground, codes: 2}, {name: tree, codes: [4, 5], output: 5, thing: true}]

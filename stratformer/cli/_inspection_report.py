@@ -30,9 +30,9 @@ def describe_experiment(experiment: Experiment) -> str:
     things = [entry["name"] for entry in data["classes"] if entry.get("thing")]
     lines = {
         "task": f"panoptic: instances of {', '.join(things)} from {data['instance_field']!r}" if things else "semantic",
-        "up axis": f"{data['up_axis']} ({reasons['data.up_axis']})",
+        "up axis": f"{data['up_axis'] or 'z'} ({reasons['data.up_axis']})",
         "voxel size": f"{data['voxel_size']:g} ({reasons['data.voxel_size']})",
-        "features": ", ".join(data["features"]),
+        "features": ", ".join(map(str, data["features"])),
         "crop": f"{data['crop_points']:,} voxels",
         "steps": f"{experiment.settings['trainer']['max_steps']:,} ({reasons['trainer.max_steps']})",
     }

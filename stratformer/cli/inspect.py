@@ -6,10 +6,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from stratformer._files import check_output
 from stratformer.cli._inspection_report import describe_experiment, describe_findings
 from stratformer.cli._messages import plain_warnings, shell_words
 from stratformer.data.inspection.experiment import design_experiment
-from stratformer.data.inspection.experiment_file import check_replaceable, write_experiment
+from stratformer.data.inspection.experiment_file import earlier_splits, write_experiment
 from stratformer.data.inspection.findings import inspect_folder
 from stratformer.data.inspection.labels import parse_classes
 from stratformer.errors import InputError
@@ -22,8 +23,7 @@ def main(argv: list[str]) -> int:
         raise InputError(f"The experiment must be a .yaml file, not {output}.")
     if options.voxel_size is not None and not 0 < options.voxel_size < math.inf:
         raise InputError(f"--voxel-size must be a positive length, not {options.voxel_size}.")
-    if not options.overwrite:
-        check_replaceable(output)
+    check_output(output, options.overwrite)
     with plain_warnings():
         findings = inspect_folder(
             options.folder,
@@ -32,6 +32,7 @@ def main(argv: list[str]) -> int:
             instance_field=options.instance_field,
             columns=options.columns,
             progress=lambda paths: tqdm(paths, desc="Reading", unit="file", leave=False, disable=None),
+            earlier=earlier_splits(output, options.folder),
         )
     print(describe_findings(findings), flush=True)
     if findings.obstacle:
@@ -62,5 +63,5 @@ def _parser() -> argparse.ArgumentParser:
     add("--up", choices=["x", "y", "z", "-x", "-y", "-z"], metavar="AXIS", help="x, y or z; reversed as in --up=-y")
     add("--voxel-size", type=float, metavar="LENGTH", help="in the files' units (default: from the spacing)")
     add("--columns", metavar="NAMES", help="names for the columns of files without a header, such as 'x y z label'")
-    add("--overwrite", action="store_true", help="replace an experiment file even if it has been edited")
+    add("--overwrite", action="store_true", help="replace an existing experiment; its scans stay in their splits")
     return parser

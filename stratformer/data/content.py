@@ -13,6 +13,7 @@ import numpy as np
 # Coordinates are rounded to a thousandth, so that a copy in another format matches. Scanners round too, and the odd
 # offset keeps their values off the boundaries.
 _STEPS_PER_UNIT, _OFFSET = 1000, 0.5 + 1 / 997
+SAME_SCAN = 0.98  # of the smaller one's points; a copy as text loses a few to rounding
 _Scan = TypeVar("_Scan")
 _HASHED = "sha256:"
 

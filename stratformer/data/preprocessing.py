@@ -71,6 +71,9 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         _ = self.rotation, self.halo  # These raise on a bad setting.
+        for feature in (feature for feature in self.parts if feature.needs_metres):
+            remedy = "Set data.unit=m, and give all lengths in metres: files with a CRS are converted."
+            require(self.unit in (None, 1), f"The feature {feature.key} works only in metres. {remedy}")
 
     @classmethod
     def from_dict(cls, description: Mapping[str, Any]) -> Preprocessing:

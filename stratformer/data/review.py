@@ -9,7 +9,7 @@ from itertools import combinations
 
 import numpy as np
 
-from stratformer.data.content import shared_points
+from stratformer.data.content import SAME_SCAN, shared_points
 from stratformer.data.frames import Side
 from stratformer.data.preprocessing import Preprocessing
 from stratformer.data.sources.scenes import Scene
@@ -23,20 +23,18 @@ Surveys = Mapping[Scene, Survey]
 _SHOULD_VARY = ("colour", "intensity", "field:")
 _FEWEST_VOXELS = 50
 _MAX_SPACING_VOXELS = 5
-_SAME_SCAN = 0.98  # of the smaller one's points; a copy as text loses a few to rounding
 
 
-def common_unit(scenes: Sequence[Scene]) -> float | None:
-    """Metres per unit of the training data, as their CRSs say: metres if any has them, otherwise the commonest."""
-    units = {scene: scene.unit for scene in scenes}
+def common_unit(units: Mapping[str, float | None]) -> float | None:
+    """Metres per unit of the training data, given each file's: metres if any has them, otherwise the commonest."""
     counts = Counter(filter(None, units.values()))
     if not counts or 1.0 in counts:
         return 1.0 if counts else None
     unit = counts.most_common(1)[0][0]
-    if unknown := [scene for scene in scenes if units[scene] is None]:
+    if unknown := [name for name in units if units[name] is None]:
         raise InputError(
-            f"{next(scene for scene in scenes if units[scene]).location} has a unit of {unit:.6g} m, but "
-            f"{unknown[0].location} has no CRS. Give its unit, and that of all lengths: data.unit=m, ft or us-ft."
+            f"{next(name for name in units if units[name] == unit)} has a unit of {unit:.6g} m, but "
+            f"{unknown[0]} has no CRS. Give its unit, and that of all lengths: data.unit=m, ft or us-ft."
         )
     return unit
 
@@ -71,7 +69,7 @@ def require_apart(splits: Mapping[str, Surveys]) -> None:
             {scene: np.array(each.sketch, np.uint64) for scene, each in split.items()} for split in (ours, theirs)
         )
         for one, other, count, share in shared_points(*sketches):
-            if ours[one].content == theirs[other].content or (share >= _SAME_SCAN and count >= 8):
+            if ours[one].content == theirs[other].content or (share >= SAME_SCAN and count >= 8):
                 raise InputError(
                     f"{one.location} in the {first} split and {other.location} in the {second} split hold the same "
                     "points, so the scores would mean nothing. Keep each scan in one split."

@@ -64,7 +64,8 @@ class DataSetup:
             require(used, f"data.recode: {rule.files} matches no scene. One is named '{splits['train'][0].name}'.")
         train = splits.pop("train")
         if self.preprocessing.unit is None:
-            self.preprocessing = replace(self.preprocessing, unit=review.common_unit(train))
+            unit = review.common_unit({scene.location: scene.unit for scene in train})
+            self.preprocessing = replace(self.preprocessing, unit=unit)
         with self._cache(train) as cache:
             results = cache.map(partial(self._prepare_scene, cache), train, "Preparing train")
         self._review("train", train, [survey for survey, _ in results])

@@ -4,7 +4,7 @@ import yaml
 
 from stratformer.cli.main import main
 from stratformer.data.inspection.labels import parse_classes
-from stratformer.data.setup import open_dataset
+from stratformer.data.sources import open_dataset
 from stratformer.errors import InputError
 from stratformer.io import PointCloud, write_cloud
 
@@ -114,14 +114,11 @@ def test_no_experiment_is_written_for_data_that_cannot_train(tmp_path, capsys):
     assert "classification" in capsys.readouterr().err
 
 
-def test_an_edited_experiment_is_not_overwritten(tmp_path):
+def test_an_existing_experiment_is_replaced_only_on_request(tmp_path):
     folder = survey(tmp_path / "scans")
-    inspect(folder)
-    inspect(folder, "--voxel-size", "0.5")
-    with (tmp_path / "scans.yaml").open("a") as stream:
-        stream.write("seed: 1\n")
-    assert inspect(folder, status=2)["seed"] == 1
-    assert "seed" not in inspect(folder, "--overwrite")
+    first = inspect(folder)
+    assert inspect(folder, "--voxel-size", "0.5", status=2) == first
+    assert inspect(folder, "--voxel-size", "0.5", "--overwrite")["data"]["voxel_size"] == 0.5
 
 
 @pytest.mark.parametrize(
@@ -172,7 +169,7 @@ def test_a_file_of_zeros_is_used_if_zero_is_a_class(tmp_path):
     folder = survey(tmp_path / "scans", names=("train/a", "val/b"))
     write_cloud(folder / "train/plain.laz", PointCloud(yard(5)[0], {"classification": np.zeros(3000, np.uint8)}))
     assert inspect(folder)["data"]["dataset"]["splits"] == {"train": ["train/a.laz"]}
-    assert inspect(folder, "--classes", "background=0,2", "roof=6")["data"]["dataset"]["splits"] is None
+    assert inspect(folder, "--overwrite", "--classes", "background=0,2", "roof=6")["data"]["dataset"]["splits"] is None
 
 
 def test_an_id_of_zero_on_both_stuff_and_things_is_reported(tmp_path, capsys):

@@ -46,6 +46,7 @@ class Feature:
         channels: how many `encode` returns.
         lengths: the settings that are lengths, which follow the unit when a recipe is scaled.
         paths: the settings that name files. No checkpoint stores them, so what is loaded belongs in `state_dict`.
+        needs_metres: it has lengths built in, and works in no other unit.
         stored: the name under which `Points.attributes` carries what `read` returns; None if nothing is read.
         fields: those that a file must have.
         key: the name under which `Points.attributes` carries the results of `fit` and `measure`.
@@ -54,6 +55,7 @@ class Feature:
     channels: ClassVar[int] = 1
     lengths: ClassVar[tuple[str, ...]] = ()
     paths: ClassVar[tuple[str, ...]] = ()
+    needs_metres: ClassVar[bool] = False
     if TYPE_CHECKING:
         key: str
 

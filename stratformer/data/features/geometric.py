@@ -24,23 +24,24 @@ class Constant(Feature):
 
 @settings()
 class Coordinates(Feature):
-    """xyz times `scale`: from the crop's minimum, from the middle of its floor, or as the file has them."""
+    """xyz times `scale`: from the crop's minimum, from the middle of its floor, or as the file has them (or its z)."""
 
-    origin: Literal["minimum", "centre", "file"] = "minimum"
+    origin: Literal["minimum", "centre", "file", "file_centred"] = "minimum"
     scale: Positive = 1.0
     channels = 3
 
     @property
     def stored(self) -> str | None:
-        return POSITION if self.origin == "file" else None
+        return POSITION if self.origin.startswith("file") else None
 
     def read(self, cloud: PointCloud, source: str) -> np.ndarray:
         return cloud.xyz
 
     def encode(self, values: np.ndarray, xyz: np.ndarray, voxel_size: float) -> np.ndarray:
-        if self.origin == "centre":
-            xyz = xyz - xyz.max(axis=0) * [0.5, 0.5, 0]
-        return (values if self.stored else xyz) * self.scale
+        xyz = values if self.stored else xyz
+        if "centre" in self.origin:
+            xyz = xyz - (xyz.min(axis=0) + xyz.max(axis=0)) * [0.5, 0.5, 0]
+        return xyz * self.scale
 
 
 class Normals(Feature):

@@ -9,16 +9,18 @@ from importlib.resources import files
 from typing import Any
 
 import numpy as np
-import yaml
 
+from stratformer.data.augment.pipeline import build_augmentation
 from stratformer.data.classes import ClassMap
+from stratformer.data.features.base import build_feature, spelled_out
+from stratformer.data.frames import METRES_PER_UNIT
 from stratformer.data.inspection.findings import Findings
 from stratformer.data.inspection.labels import class_counts
+from stratformer.data.inspection.splits import VAL_SHARE
 from stratformer.data.inspection.summary import FileSummary
+from stratformer.data.yaml_files import parse_yaml
 
 _MAX_CLASS_WEIGHT = 3.0
-_GEOREFERENCED = 50_000  # coordinates beyond this, and far beyond the scan's own size, come from a map projection
-_LENGTHS = {"terrain": ("wavelength",), "elastic": ("size", "magnitude"), "jitter": ("sigma", "clip")}
 _KINDS = {"lidar": "an outdoor survey", "tabletop": "single views of a depth camera", "general": "rooms or objects"}
 # Lengths are in voxels here, and are scaled like those of the shipped recipes.
 _GENERAL_RECIPE = """
@@ -45,22 +47,38 @@ def design_experiment(
     spacing = float(np.median([file.shape.spacing for file in train]))
     size = voxel_size or _rounded(_voxel_size(kind, train, spacing))
     recipe = _recipe(kind, size, bool(classes.things))
+    if findings.unit != 1:
+        recipe["data"]["features"] = [
+            each for each in recipe["data"]["features"] if not build_feature(each).needs_metres
+        ]
     voxels = sum(file.points * file.shape.voxels_per_point(size) for file in train)
+    strip = {} if "val" in findings.splits else {"val_strip": VAL_SHARE}
+    # With a few scans that seem to lie on their side, the axis is left for training to check.
+    doubtful = kind == "general" and found_axis == "z" and any(file.shape.up_axis != "z" for file in findings.used)
     own = {
         "root": str(findings.root.resolve()),
-        "dataset": {"splits": _listed_splits(findings), "columns": columns},
+        "dataset": {"splits": _listed_splits(findings), "columns": columns} | strip,
         "label_field": findings.label_field,
         "instance_field": findings.instance_field,
         "classes": _class_entries(classes),
         "ignore": list(classes.ignore),
-        "up_axis": up_axis or found_axis,
+        "up_axis": up_axis or (None if doubtful else found_axis),
+        "unit": next(
+            (name for name, metres in METRES_PER_UNIT.items() if np.isclose(metres, findings.unit or 0, 1e-9)),
+            findings.unit,
+        ),
         "voxel_size": size,
         "features": _features(recipe["data"]["features"], findings.used),
     }
     data = own | {key: value for key, value in recipe["data"].items() if key not in own}
     _fit_to_classes(data, classes)
+    backbone = [entry for entry in recipe.get("defaults", ()) if "override /model/backbone" in entry]
     settings = {
-        "defaults": [{"override /data": "folder"}, {"override /model": "panoptic" if classes.things else "semantic"}],
+        "defaults": [
+            {"override /data": "folder"},
+            {"override /model": "panoptic" if classes.things else "semantic"},
+            *backbone,
+        ],
         "data": data,
         **{key: value for key, value in recipe.items() if key not in ("defaults", "data")},
     }
@@ -79,8 +97,7 @@ def design_experiment(
 
 def _kind_and_up_axis(train: list[FileSummary]) -> tuple[str, str]:
     def kind_and_axis(file: FileSummary) -> tuple[str, str]:
-        far = abs(file.low[:2]).max() > max(_GEOREFERENCED, 10 * (file.high - file.low).max())
-        if far or file.varies("number_of_returns"):
+        if file.is_georeferenced or file.varies("number_of_returns"):
             return "lidar", "z"
         return "tabletop" if file.shape.from_camera else "general", file.shape.up_axis
 
@@ -96,16 +113,18 @@ def _voxel_size(kind: str, train: list[FileSummary], spacing: float) -> float:
 
 def _recipe(kind: str, voxel_size: float, panoptic: bool) -> dict[str, Any]:
     shipped = files("stratformer.configs") / "experiment" / f"{kind}.yaml"
-    recipe: dict[str, Any] = yaml.safe_load(_GENERAL_RECIPE if kind == "general" else shipped.read_text("utf-8"))
+    recipe: dict[str, Any] = parse_yaml(_GENERAL_RECIPE if kind == "general" else shipped.read_bytes(), kind)
     data = recipe["data"]
     factor = voxel_size / data["voxel_size"]
-    for index, feature in enumerate(data["features"]):
-        name, _, radius = feature.partition(":")
-        if name in ("height", "relief"):
-            data["features"][index] = f"{name}:{_rounded(float(radius) * factor):g}"
-    for name, keys in _LENGTHS.items():
-        arguments = data.get("augment", {}).get(name) or {}
-        arguments.update({key: _scaled(arguments[key], factor) for key in keys if key in arguments})
+    for index, description in enumerate(data["features"]):
+        feature = build_feature(description)
+        if lengths := _lengths(feature, factor):
+            kind, *_ = (spelled := spelled_out(description) | lengths).values()
+            short = isinstance(description, str) and len(spelled) == 2
+            data["features"][index] = f"{kind}:{next(iter(lengths.values())):g}" if short else spelled
+    for name, description in data.get("augment", {}).items():
+        if description is not None:
+            description.update(_lengths(build_augmentation(name, description), factor))
     # These suit the recipe's own data set: its split, its number of scenes, its objects.
     for key in ("validation", "checkpoint_every_steps", *(() if panoptic else ("instances", "instance_loss"))):
         recipe.pop(key, None)
@@ -115,15 +134,18 @@ def _recipe(kind: str, voxel_size: float, panoptic: bool) -> dict[str, Any]:
     return recipe
 
 
-def _scaled(value: Any, factor: float) -> Any:
-    return [_scaled(item, factor) for item in value] if isinstance(value, list) else _rounded(value * factor)
+def _lengths(part: Any, factor: float) -> dict[str, Any]:
+    """The settings that a feature or an augmentation declares as lengths, scaled."""
+    values = {name: np.multiply(getattr(part, name), factor) for name in getattr(part, "lengths", ())}
+    return {name: np.vectorize(_rounded)(value).tolist() for name, value in values.items()}
 
 
-def _features(recipe_features: list[str], used: list[FileSummary]) -> list[str]:
+def _features(recipe_features: list[Any], used: list[FileSummary]) -> list[Any]:
     """The recipe's geometric features, and of the stored ones those that every file has."""
-    geometric = [name for name in recipe_features if name not in ("returns", "colour", "signed_colour", "intensity")]
+    geometric = [description for description in recipe_features if not build_feature(description).fields]
     stored = ["signed_colour"] if all(file.varies("colour") for file in used) else []
     has_returns = all({"returnnumber", "numberofreturns"} <= file.ranges.keys() for file in used)
+    has_returns &= all(build_feature(description).stored != "returns" for description in geometric)
     if has_returns and any(file.varies("number_of_returns") for file in used):
         stored.append("returns")
     if not stored and all(file.varies("intensity") for file in used):  # a last resort: it differs between sensors
@@ -149,7 +171,7 @@ def _listed_splits(findings: Findings) -> dict[str, list[str]] | None:
     listed = {}
     for split in ("train", "val", "test"):
         names = [file.name for file in findings.splits.get(split, [])]
-        if set(names) != {name for name in present if name.startswith(f"{split}/")}:
+        if (names or split == "test") and set(names) != {name for name in present if name.startswith(f"{split}/")}:
             listed[split] = names
     return listed or None
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +12,28 @@ import yaml
 
 from stratformer._files import write_text
 from stratformer.data.inspection.experiment import Experiment
+from stratformer.data.yaml_files import load_yaml
 from stratformer.errors import InputError
 
-_HEAD = "# @package _global_\n# Written by `stratformer inspect` ({checksum:08x}). Edit it freely.\n"
+_HEAD = "# @package _global_\n# Written by `stratformer inspect`. Edit it freely.\n"
 _LINE_WIDTH = 110
 
 
-def check_replaceable(path: Path) -> None:
-    """A file from an earlier inspection may be replaced, unless someone has edited it."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give the experiment's file name with -o.")
-    if path.exists():
-        text = path.read_text(encoding="utf-8", errors="replace")
-        if text != _signed(text.split("\n", 2)[-1]):
-            raise InputError(f"{path} exists and holds someone's own work. Pass --overwrite, or another name with -o.")
-
-
 def write_experiment(path: Path, experiment: Experiment) -> None:
-    write_text(path, _signed("\n".join(_lines(experiment.settings, experiment.reasons)) + "\n"))
+    write_text(path, _HEAD + "\n".join(_lines(experiment.settings, experiment.reasons)) + "\n")
 
 
-def _signed(body: str) -> str:
-    return _HEAD.format(checksum=zlib.crc32(body.encode())) + body
+def earlier_splits(output: Path, root: Path) -> dict[str, list[str]]:
+    """The files of each split in the experiments for `root` that lie beside `output` or in the working folder."""
+    splits: dict[str, list[str]] = {}
+    for path in {*output.parent.glob("*.yaml"), *Path().glob("*.yaml")}:
+        with suppress(InputError, AttributeError, KeyError, TypeError):  # not an experiment, or one without lists
+            data = load_yaml(path)["data"]
+            if path == output or data["root"] == _literal(str(root.resolve())):
+                for split, listed in data["dataset"]["splits"].items():
+                    entries = [listed] if isinstance(listed, str) else listed or []
+                    splits.setdefault(split, []).extend(str(entry).replace("\\${", "${") for entry in entries)
+    return splits
 
 
 def _lines(settings: Mapping[str, Any], reasons: Mapping[str, str], prefix: str = "") -> Iterator[str]:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 
 from stratformer.data.classes import ClassMap
+from stratformer.data.content import SAME_SCAN
 from stratformer.data.inspection.labels import class_counts, complete_classes, total_counts
-from stratformer.data.inspection.splits import choose_validation, split_of
+from stratformer.data.inspection.splits import choose_validation, overlaps, split_of
 from stratformer.data.inspection.summary import MAX_CODES, FileSummary, Labels, summarise
+from stratformer.data.review import common_unit
 from stratformer.data.sources.folder import files_below
+from stratformer.data.sources.scenes import FileScene
 from stratformer.errors import InputError
 from stratformer.io import READABLE_SUFFIXES
 from stratformer.structures.cloud import field_key
@@ -29,7 +34,8 @@ class Findings:
 
     Attributes:
         files: those that could be read. The others are `unreadable`, or `passed_over` if they seem to be notes.
-        splits: the files that training can use.
+        splits: the files that training can use. Without "val", a strip of the one training file serves.
+        unit: of all lengths, in metres, if a file states one.
         problems: sentences for the user.
         obstacle: why no experiment can be written, if so. `classes` is then None.
     """
@@ -38,6 +44,7 @@ class Findings:
     files: list[FileSummary] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
+    unit: float | None = None
     label_field: str = ""
     instance_field: str | None = None
     splits: dict[str, list[FileSummary]] = field(default_factory=dict)
@@ -71,8 +78,9 @@ def inspect_folder(
     instance_field: str | None = None,
     columns: str | None = None,
     progress: Callable[[list[Path]], Iterable[Path]] = iter,
+    earlier: Mapping[str, Sequence[str]] | None = None,
 ) -> Findings:
-    """Reads every point cloud below `root` once, and changes nothing there."""
+    """Reads every point cloud below `root` once, and changes nothing there. Files stay in their `earlier` split."""
     if not root.is_dir():
         raise InputError(f"{root} is not a folder. Give the folder that holds the scans.")
     paths, _ = files_below(root)
@@ -81,22 +89,36 @@ def inspect_folder(
     findings = Findings(root)
     label_fields = [label_field] if label_field else LABEL_FIELDS
     instance_fields = [instance_field] if instance_field else INSTANCE_FIELDS
+    _choose_unit(findings, paths)
     errors = {}
     for path in progress(paths):
         try:
-            findings.files.append(summarise(root, path, label_fields, instance_fields, columns))
+            findings.files.append(summarise(root, path, label_fields, instance_fields, columns, findings.unit or 1))
         except (InputError, OSError) as error:
             errors[path] = str(error)
     _note_errors(findings, errors)
     try:
         _check_coordinates(findings)
         findings.label_field = _choose_label_field(findings, label_fields)
-        _split(findings, _usable_files(findings, classes))
+        _split(findings, _usable_files(findings, classes), earlier or {})
+        _keep_apart(findings)
         _choose_classes(findings, classes, instance_field)
         _check_splits(findings)
     except InputError as error:
         findings.obstacle = str(error)
     return findings
+
+
+def _choose_unit(findings: Findings, paths: list[Path]) -> None:
+    units = {}
+    for path in paths:
+        with suppress(InputError, OSError):  # Reading it will say why.
+            units[str(path)] = FileScene("", path).unit
+    try:
+        findings.unit = common_unit(units)
+    except InputError as error:
+        findings.unit = 1.0
+        findings.problems.append(f"Metres are assumed. {error}")
 
 
 def _note_errors(findings: Findings, errors: dict[Path, str]) -> None:
@@ -116,16 +138,12 @@ def _check_coordinates(findings: Findings) -> None:
     findings.note("Left out, with no extent or no points", (file for file in findings.files if not file.shape.spacing))
     findings.note("Rows with non-finite coordinates, which training skips", (f for f in files if f.points < f.rows))
     if not files:
-        raise InputError("No file could be read and holds points.")
+        raise InputError(f"No file could be read and holds points. {''.join(findings.problems[:1])}")
     usual = np.median([file.shape.spacing for file in files])
     findings.note(
         f"Spacing more than {_SPACING_FACTOR} times off the usual {usual:.3g}, as with another sensor or unit",
         (file for file in files if not 1 / _SPACING_FACTOR < file.shape.spacing / usual < _SPACING_FACTOR),
     )
-    for file in files:
-        across, height = max((file.high - file.low)[:2]), (file.high - file.low)[2]
-        if across < 1 and height > 50 * across and abs(file.high[:2]).max() <= 360:
-            raise InputError(f"x and y of {file.name} look like degrees. Reproject the files to metres or feet.")
 
 
 def _choose_label_field(findings: Findings, candidates: Sequence[str]) -> str:
@@ -156,23 +174,48 @@ def _usable_files(findings: Findings, given: ClassMap | None) -> list[FileSummar
     files = [file for file in files if file.name in labelled]
     twins = [file for file in files if by_scene.setdefault(Path(file.name).with_suffix(""), file) is not file]
     findings.note("Left out, as another file has the same name in another format", twins)
-    return list(by_scene.values())
+    by_content: dict[str, FileSummary] = {}
+    files = sorted(by_scene.values(), key=lambda file: split_of(file.name) != "train")
+    for file in files:
+        if (first := by_content.setdefault(file.content.digest, file)) is not file:
+            findings.problems.append(f"Left out, as it holds the same points as {first.name}: {file.name}.")
+    return list(by_content.values())
 
 
-def _split(findings: Findings, files: list[FileSummary]) -> None:
+def _split(findings: Findings, files: list[FileSummary], earlier: Mapping[str, Sequence[str]]) -> None:
     train, val, test, loose = ([f for f in files if split_of(f.name) == key] for key in ("train", "val", "test", None))
     if train:
         findings.note("Left out, being in none of the folders train, val and test", loose)
     train = train or loose
     if not train:
         raise InputError("No labelled file is left for training. Put some into a folder called train.")
-    if not val and len(train) == 1:
-        val = train
-        findings.problems.append("One file cannot be split: validation reuses it, and its scores will be too good.")
-    elif not val:
-        chosen = choose_validation({file.name: total_counts(findings.labels([file])) for file in train})
-        train, val = [file for file in train if file.name not in chosen], [f for f in train if f.name in chosen]
-    findings.splits = {"train": train, "val": val} | ({"test": test} if test else {})
+    if not val:
+        val = choose_validation({file: total_counts(findings.labels([file])) for file in train}, earlier)
+        train = [file for file in train if file not in val]
+    findings.splits = {key: files for key, files in (("train", train), ("val", val), ("test", test)) if files}
+
+
+def _keep_apart(findings: Findings) -> None:
+    """Reports splits that overlap, and leaves out the held-out files that training would refuse."""
+    for first, second in combinations(findings.splits, 2):
+        for one, other, share in overlaps(findings.splits[first], findings.splits[second]):
+            low, high = np.maximum(one.low, other.low), np.minimum(one.high, other.high)
+            pair = f"{one.name} ({first}) and {other.name} ({second})"
+            if share >= SAME_SCAN:
+                findings.splits[second] = [file for file in findings.splits[second] if file is not other]
+                findings.problems.append(f"{pair} hold the same points, so the second is left out.")
+            else:
+                what = (
+                    f"share about {share:.0%} of the smaller one's points" if share else "seem to cover the same ground"
+                )
+                findings.problems.append(
+                    f"{pair} {what}, which flatters the scores. They overlap by {high[0] - low[0]:.3g} x "
+                    f"{high[1] - low[1]:.3g}, in x {low[0]:.2f} to {high[0]:.2f} and y {low[1]:.2f} to {high[1]:.2f}. "
+                    "Cut that part from one of them."
+                )
+    findings.splits = {split: files for split, files in findings.splits.items() if files}
+    if "val" not in findings.splits:
+        findings.problems.append("No file is left for validation, so a strip of the training data is held out.")
 
 
 def _choose_classes(findings: Findings, given: ClassMap | None, asked_instances: str | None) -> None:
@@ -204,19 +247,10 @@ def _mixes_zero(labels: Labels, classes: ClassMap) -> bool:
 
 def _check_splits(findings: Findings) -> None:
     assert findings.classes is not None
-    train, val = (class_counts(findings.classes, findings.labels(findings.splits[key])) for key in ("train", "val"))
+    splits = {"val": findings.splits["train"], **findings.splits}
+    train, val = (class_counts(findings.classes, findings.labels(splits[key])) for key in ("train", "val"))
     for name, in_train, in_val in zip(findings.classes.names, train, val, strict=True):
         if in_train < min(_RARE_POINTS, sum(train) / 100):
             findings.problems.append(f"Class {name!r} has only {in_train:,} training points. Merge or leave it out.")
         elif not in_val:
             findings.problems.append(f"Class {name!r} has no validation points, so no score will show how it does.")
-
-    def identity(file: FileSummary) -> tuple[float, ...]:
-        return file.points, *file.low, *file.high
-
-    seen = {identity(file): file for file in findings.splits["train"]}
-    held_out = [file for key, files in findings.splits.items() if key != "train" for file in files]
-    findings.note(
-        "Probably copies of training files, which would flatter the scores",
-        (file for file in held_out if seen.get(identity(file), file) is not file),
-    )

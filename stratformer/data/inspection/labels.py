@@ -8,10 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from stratformer.data.classes import ClassMap
 from stratformer.data.inspection.summary import Labels
+from stratformer.data.yaml_files import load_yaml, parse_yaml
 from stratformer.errors import InputError
 from stratformer.structures.conventions import ASPRS_NAMES
 
@@ -32,10 +31,7 @@ def parse_classes(words: Sequence[str]) -> ClassMap:
 
 
 def _from_yaml(text: str) -> ClassMap:
-    try:
-        content = yaml.safe_load(text if text.startswith(("{", "[")) else Path(text).read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"Cannot read the class map {text}: {error}") from error
+    content = parse_yaml(text, "--classes") if text.startswith(("{", "[")) else load_yaml(text)
     if isinstance(content, Mapping) and isinstance(content.get("data"), Mapping):  # an experiment
         content = content["data"]
     if not (isinstance(content, Mapping) and "classes" in content):

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stratformer.data.frames import find_side
 from stratformer.data.store.statistics import point_spacing
 from stratformer.ops.spatial.voxels import voxel_sample
 
 _VOXEL_STEPS = (1.5, 3.0, 6.0, 12.0)
-_SLABS = 50
 _PLANE_TRIALS = 100
 
 
@@ -47,7 +47,8 @@ def measure_shape(patch: np.ndarray, sample: np.ndarray) -> Shape:
         shares = Shape.voxel_shares
     height = float(np.ptp(np.quantile(patch[:, 2], [0.02, 0.98])))
     toward_camera = _camera_axis(sample, spacing)
-    return Shape(spacing, height, shares, toward_camera or _floor_axis(sample), toward_camera is not None)
+    side = None if toward_camera else find_side(sample)
+    return Shape(spacing, height, shares, toward_camera or (side.axis if side else "z"), toward_camera is not None)
 
 
 def _camera_axis(xyz: np.ndarray, spacing: float) -> str | None:
@@ -73,21 +74,3 @@ def _main_plane(xyz: np.ndarray, tolerance: float) -> tuple[np.ndarray, np.ndarr
     distances = abs(xyz[:: len(xyz) // 2000 + 1] @ normals.T - (corners[0] * normals).sum(axis=1))
     best = np.argmax((distances < tolerance).sum(axis=0) * (lengths > 0))
     return corners[0, best], normals[best]
-
-
-def _floor_axis(xyz: np.ndarray) -> str:
-    """Another axis than z is up only if the scan is thinnest along it and has a clearly larger flat slab across it."""
-    low, high = np.quantile(xyz, [0.005, 0.995], axis=0)
-    axis = int(np.argmin(high - low))
-    if axis == 2 or high[axis] == low[axis]:
-        return "z"
-    slabs = [_slab_shares(xyz[:, index], low[index], high[index]) for index in (axis, 2)]
-    if slabs[0].max() < 1.5 * slabs[1].max():
-        return "z"
-    # With a floor and a ceiling the sign cannot be told, and is taken to be the usual one.
-    lower, upper = (half.max() for half in np.split(slabs[0], 2))
-    return ("-" if upper > 3 * lower else "") + "xy"[axis]
-
-
-def _slab_shares(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    return np.histogram(values.clip(low, high), _SLABS, (low, high))[0] / len(values)

@@ -1,24 +1,22 @@
-"""Which files are for training, validation and testing."""
+"""Which files are for training, validation and testing, and whether they are apart."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 
 import numpy as np
 
+from stratformer.data.content import shared_points
+from stratformer.data.inspection.summary import FileSummary
+
+VAL_SHARE = 0.2
 _FOLDERS = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
 }
-_VAL_SHARE = 0.2
-_MAX_VAL_FILES = 50
-_TRIALS = 200
 
 
 def split_of(name: str) -> str | None:
@@ -27,19 +25,43 @@ def split_of(name: str) -> str | None:
     return _FOLDERS.get(folder.lower()) if slash else None
 
 
-def choose_validation(counts: Mapping[str, Counter[int]]) -> list[str]:
-    """A fifth of at least two files, given their label counts: of many draws, the one that holds a fifth of each code.
+def choose_validation(
+    counts: Mapping[FileSummary, Counter[int]], earlier: Mapping[str, Sequence[str]]
+) -> list[FileSummary]:
+    """About a fifth of the files, given their label counts. Those that `earlier` lists stay in their split.
 
-    A draw that takes all points of a code out of training comes last.
+    The others go by their content hash, so that added scans move none of them even where the earlier list is lost.
     """
-    names, codes = sorted(counts), sorted(set().union(*counts.values()))
-    table = np.array([[counts[name][code] for code in codes] for name in names])
-    size = min(max(round(_VAL_SHARE * len(names)), 1), _MAX_VAL_FILES)
-    rng = np.random.default_rng(0)
+    listed = {split: set(earlier.get(split) or ()) for split in ("train", "val")}
+    patterns = {split: [entry for entry in listed[split] if "*" in entry or "." not in entry] for split in listed}
 
-    def fault(rows: np.ndarray) -> tuple[int, float]:
-        shares = table[rows].sum(axis=0) / table.sum(axis=0)
-        return int((shares == 1).sum()), float(abs(shares - size / len(names)).sum() + (shares == 0).sum())
+    def was_in(split: str, name: str) -> bool:
+        return name in listed[split] or any(fnmatchcase(name, end) for p in patterns[split] for end in (p, f"{p}/*"))
 
-    best = min((rng.choice(len(names), size, replace=False) for _ in range(_TRIALS)), key=fault)
-    return [names[row] for row in sorted(best)]
+    val = [file for file in counts if was_in("val", file.name) and not was_in("train", file.name)]
+    free = [file for file in counts if not was_in("train", file.name) and not was_in("val", file.name)]
+    left = sum((counts[file] for file in counts if file not in val), Counter())
+    free.sort(key=lambda file: file.content.digest)
+    for file in free:
+        wanted = not val or (int(file.content.digest[:8], 16) < VAL_SHARE * 16**8 and len(val) + 1 <= 0.4 * len(counts))
+        if wanted and all(left[code] > count for code, count in counts[file].items()):  # Training needs every code.
+            val.append(file)
+            left -= counts[file]
+    return val or (free[:1] if len(counts) > 1 else [])
+
+
+def overlaps(
+    ours: Sequence[FileSummary], theirs: Sequence[FileSummary]
+) -> Iterator[tuple[FileSummary, FileSummary, float]]:
+    """The pairs that have points in common, with their share of the smaller; 0 if only the ground is the same."""
+    sketches = ({file: file.content.sketch for file in files} for files in (ours, theirs))
+    shares = {(one, other): share for one, other, count, share in shared_points(*sketches) if count >= 3}
+    lows, highs = (np.reshape([getattr(file, end)[:2] for file in ours], (-1, 2)) for end in ("low", "high"))
+    for other in (file for file in theirs if file.is_georeferenced):
+        common = (np.minimum(highs, other.high[:2]) - np.maximum(lows, other.low[:2])).clip(min=0).prod(axis=1)
+        for row in np.flatnonzero(common > 0.05 * (other.high - other.low)[:2].prod()):
+            shares.setdefault((ours[row], other), 0.0)
+    for (one, other), share in shares.items():
+        # Neighbouring tiles may both hold the points that lie exactly on their border.
+        if (np.minimum(one.high, other.high) - np.maximum(one.low, other.low))[:2].min() > 0 or share > 0.5:
+            yield one, other, share

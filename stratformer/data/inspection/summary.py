@@ -9,14 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from stratformer.data.classes import IGNORED
+from stratformer.data.content import ContentHash
+from stratformer.data.fields import whole_numbers
+from stratformer.data.frames import Glimpse, require_map_coordinates, unit_factors
 from stratformer.data.inspection.shape import Shape, measure_shape
+from stratformer.errors import InputError
 from stratformer.io import PointCloud, open_cloud
-from stratformer.structures.cloud import Fields, field_key
+from stratformer.structures.cloud import field_key
 
 MAX_CODES = 1000
 _PATCH_POINTS = 60_000
-_SAMPLE_POINTS = 20_000
+_SKETCH = 2048  # shows a strip of half a percent
+_GEOREFERENCED = 50_000  # coordinates beyond this, and far beyond the scan's own size, come from a map projection
 
 
 @dataclass
@@ -24,7 +28,7 @@ class Labels:
     """A field that holds class codes.
 
     Attributes:
-        counts: points per code. NaN counts as -1.
+        counts: points per code. NaN and no-data count as -1.
         members: per code, the points with an instance id.
         ids: per code, a few of its distinct instance ids.
     """
@@ -33,24 +37,22 @@ class Labels:
     members: Counter[int] = field(default_factory=Counter)
     ids: defaultdict[int, set[float]] = field(default_factory=lambda: defaultdict(set))
 
-    def add(self, codes: np.ndarray, instances: np.ndarray | None) -> bool:
+    def add(self, codes: np.ndarray | None, instances: np.ndarray | None) -> bool:
         """Counts a chunk. False if its values cannot be class codes."""
-        if codes.ndim != 1 or codes.dtype.kind not in "buif":
+        if codes is None:
             return False
-        if codes.dtype.kind == "f":
-            codes = np.where(np.isnan(codes), IGNORED, codes)
         distinct, counts = np.unique(codes, return_counts=True)
-        if len(distinct) > MAX_CODES or not np.isfinite(distinct).all() or (distinct % 1 != 0).any():
+        if len(distinct) > MAX_CODES:
             return False
         for code, count in zip(distinct.tolist(), counts.tolist(), strict=True):
-            self.counts[int(code)] += count
+            self.counts[code] += count
             if instances is not None and len(ids := instances[(codes == code) & (instances >= 0)]):
-                self.members[int(code)] += len(ids)
-                self.ids[int(code)] |= {ids.min().item(), ids.max().item()}
+                self.members[code] += len(ids)
+                self.ids[code] |= {ids.min().item(), ids.max().item()}
         return True
 
 
-@dataclass
+@dataclass(eq=False)
 class FileSummary:
     """What a file holds. Fields are keyed by `field_key`; "colour" stands for colour in any form.
 
@@ -72,6 +74,11 @@ class FileSummary:
     labels: dict[str, Labels | None] = field(default_factory=dict)
     instance_field: str | None = None
     shape: Shape = field(default_factory=Shape)
+    content: ContentHash = field(default_factory=lambda: ContentHash(_SKETCH))
+
+    @property
+    def is_georeferenced(self) -> bool:
+        return bool(abs(self.low[:2]).max() > max(_GEOREFERENCED, 10 * (self.high - self.low).max()))
 
     def varies(self, name: str) -> bool:
         low, high = self.ranges.get(field_key(name), (0, 0))
@@ -83,17 +90,17 @@ class FileSummary:
         self.low = np.minimum(self.low, [axis.min() for axis in chunk.xyz.T])
         self.high = np.maximum(self.high, [axis.max() for axis in chunk.xyz.T])
         self.spellings = {field_key(name): name for name in chunk.fields}
-        fields = Fields({name: v[:, 0] if v.shape[1:] == (1,) else v for name, v in chunk.fields.items()})
-        numeric = {field_key(name): values for name, values in fields.items() if values.dtype.kind in "buif"}
-        for key, values in numeric.items():
-            self._widen(key, values)
+        for name, values in chunk.fields.items():
+            if values.dtype.kind in "buif":
+                self._widen(field_key(name), values[~chunk.missing(name)] if name in chunk.no_data else values)
         if chunk.has_colour:
             self._widen("colour", chunk.colour().sum(axis=1))
-        single = [key for key in map(field_key, instance_fields) if key in numeric and numeric[key].ndim == 1]
-        self.instance_field = self.spellings[single[0]] if single else None
+        found = ((name, ids) for name in instance_fields if (ids := _whole(chunk, name)) is not None)
+        name, ids = next(found, ("", None))
+        self.instance_field = chunk.fields.spelling(name) if name else None
         for name in label_fields:
             labels = self.labels.setdefault(name, Labels()) if name in chunk.fields else None
-            if labels is not None and not labels.add(fields[name], numeric[single[0]] if single else None):
+            if labels is not None and not labels.add(_whole(chunk, name), ids):
                 self.labels[name] = None
 
     def _widen(self, key: str, values: np.ndarray) -> None:
@@ -103,21 +110,36 @@ class FileSummary:
             self.ranges[key] = min(low, float(values.min())), max(high, float(values.max()))
 
 
+def _whole(chunk: PointCloud, name: str) -> np.ndarray | None:
+    try:
+        return whole_numbers(chunk, name, "") if name in chunk.fields else None
+    except InputError:
+        return None
+
+
 def summarise(
-    root: Path, path: Path, label_fields: Sequence[str], instance_fields: Sequence[str], columns: str | None
+    root: Path,
+    path: Path,
+    label_fields: Sequence[str],
+    instance_fields: Sequence[str],
+    columns: str | None,
+    unit: float,
 ) -> FileSummary:
-    reader = open_cloud(path, columns=columns)
-    summary = FileSummary(path.relative_to(root).as_posix(), rows=reader.num_points)
-    patch, sample, rng = _Patch(), [], np.random.default_rng(0)
-    for chunk in reader.chunks():
-        finite = np.isfinite(chunk.xyz).all(axis=1)
-        points = chunk if finite.all() else chunk.select(np.flatnonzero(finite))
-        if len(points):
-            summary.add(points, label_fields, instance_fields)
-            patch.add(points.xyz)
-            sample.append(points.xyz[rng.random(len(points)) < _SAMPLE_POINTS / reader.num_points])
+    """Lengths are in units of `unit` metres, if the file has a CRS."""
+    summary, patch, sample = FileSummary(path.relative_to(root).as_posix()), _Patch(), Glimpse()
+    with open_cloud(path, columns=columns) as reader:
+        factors = unit_factors(reader, unit, None, str(path))
+        for chunk in reader.chunks():
+            summary.rows += len(chunk)
+            summary.content.add(chunk.xyz)
+            points = chunk.with_xyz(chunk.xyz * factors).select(np.isfinite(chunk.xyz).all(axis=1))
+            if len(points):
+                summary.add(points, label_fields, instance_fields)
+                patch.add(points.xyz)
+                sample.add(points.xyz)
+    require_map_coordinates(sample.xyz, str(path))
     if summary.points:
-        summary.shape = measure_shape(patch.xyz, np.concatenate([patch.xyz[:1], *sample]))
+        summary.shape = measure_shape(patch.xyz, sample.xyz)
     return summary
 
 

@@ -15,10 +15,10 @@ from pydantic import Field
 from stratformer.data.classes import Names
 from stratformer.data.content import name_hash
 from stratformer.data.sources.hidden_names import Finder, is_nameless
-from stratformer.data.sources.scenes import FileScene, Scene, SceneDataset
+from stratformer.data.sources.scenes import FileScene, Scene, SceneDataset, StripScene
 from stratformer.errors import InputError
 from stratformer.io import READABLE_SUFFIXES
-from stratformer.settings import checked, require
+from stratformer.settings import Positive, checked, require
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +34,17 @@ class FolderDataset(SceneDataset):
         splits: For splits that have no folder of their name, the files, folders or glob patterns below `root`.
         columns: Names for the columns of files that have none, such as text without a header.
         fold: "2/5" deals the scans of train and val, or of a flat folder, into five folds, of which the second is val.
+        val_strip: Val is this share of each training scan, cut off one end: for when there is only one.
     """
 
     @checked
     def __init__(
-        self, root: Any, splits: Splits = None, columns: str | Sequence[str] | None = None, fold: Fold = None
+        self,
+        root: Any,
+        splits: Splits = None,
+        columns: str | Sequence[str] | None = None,
+        fold: Fold = None,
+        val_strip: Annotated[Positive, Field(lt=1)] | None = None,
     ) -> None:
         self._root = None if root is None else Path(str(root)).expanduser()
         self._columns = columns
@@ -46,8 +52,15 @@ class FolderDataset(SceneDataset):
         self._fold, self._folds = map(int, (fold or "0/0").split("/"))
         possible = not fold or (1 <= self._fold <= self._folds and self._folds > 1)
         require(possible, f"data.dataset.fold={fold} must be one of at least two folds, such as 1/5 to 5/5.")
+        require(not (fold and val_strip), "data.dataset.fold and val_strip both make a val split. Set one to null.")
+        self._val_strip = val_strip
 
     def scenes(self, split: str) -> list[Scene]:
+        if self._val_strip and split in ("train", "val") and "val" not in self._splits:
+            return [StripScene(scene, self._val_strip, rest=split == "train") for scene in self._scenes("train")]
+        return list(self._scenes(split))
+
+    def _scenes(self, split: str) -> list[FileScene]:
         root = self._existing_root()
         by_name: dict[str, Path] = {}
         for path in self._files(root, split):

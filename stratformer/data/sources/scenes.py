@@ -8,10 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from stratformer.data.classes import ClassMap
 from stratformer.data.content import ContentHash
 from stratformer.io import open_cloud, read_cloud
 from stratformer.io.reader import CHUNK_POINTS
+from stratformer.io.sampling import sample_points
 from stratformer.structures.cloud import PointCloud
 
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".xyz", ".pts", ".asc")
@@ -93,6 +96,28 @@ class FileScene(Scene):
     @property
     def variant(self) -> str:
         return str(self._columns)
+
+
+class StripScene(FileScene):
+    """The last `share` of a file's points along its longest side or, for `rest`, all the others."""
+
+    def __init__(self, whole: FileScene, share: float, rest: bool) -> None:
+        super().__init__(whole.name, whole.path, whole._columns)
+        self._share, self._rest = share, rest
+
+    def load(self) -> PointCloud:
+        return PointCloud.concatenate(self.chunks(CHUNK_POINTS))
+
+    def chunks(self, size: int) -> Iterator[PointCloud]:
+        with open_cloud(self.path, columns=self._columns) as reader:
+            xyz = sample_points(reader, 10_000)[0].xyz
+            axis = int(np.ptp(xyz, axis=0).argmax()) if len(xyz) else 0
+            cut = np.quantile(xyz[:, axis], 1 - self._share) if len(xyz) else 0
+            yield from (chunk.select((chunk.xyz[:, axis] > cut) != self._rest) for chunk in reader.chunks(size))
+
+    @property
+    def variant(self) -> str:
+        return f"{self._columns} {self._share} {self._rest}"
 
 
 class SceneDataset(ABC):
