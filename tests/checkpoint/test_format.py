@@ -6,8 +6,11 @@ import pytest
 import torch
 
 from stratformer.checkpoint.format import Checkpoint
+from stratformer.checkpoint.shipped import locate_checkpoint
+from stratformer.cli.main import main
 from stratformer.errors import InputError
-from tests.inference.scans import rooms_checkpoint, survey_checkpoint
+from stratformer.models import SemanticSegmenter
+from tests.inference.scans import rooms_checkpoint, survey, survey_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -97,3 +100,32 @@ def test_an_own_class_is_imported_only_when_allowed(survey_model, tmp_path, monk
     assert not (tmp_path / "imported").exists()
     assert Checkpoint.load(path, allow_import=True).model.arguments["backbone"]["block"] == block
     assert (tmp_path / "imported").exists()
+
+
+def test_a_flipped_bit_in_the_weights_is_noticed(survey_model, tmp_path, capsys):
+    data = bytearray(survey_model.read_bytes())
+    weights = max(torch.load(survey_model)["stratformer"]["weights"].values(), key=torch.numel)
+    data[data.index(weights.numpy().tobytes()) + 40] ^= 1
+    (tmp_path / "a.ckpt").write_bytes(data)
+    survey().write(tmp_path / "in.las")
+    assert main(["predict", str(tmp_path / "a.ckpt"), str(tmp_path / "in.las"), "-o", str(tmp_path / "out.las")]) == 2
+    assert "damaged" in capsys.readouterr().err and not (tmp_path / "out.las").exists()
+
+
+def test_a_built_in_backbone_is_stored_by_kind_however_it_was_named(tmp_path):
+    saved = survey_checkpoint()
+    settings = {key: value for key, value in saved.model.arguments["backbone"].items() if key != "kind"}
+    saved.model = SemanticSegmenter(
+        4, len(saved.classes), {"_target_": "stratformer.models.StratifiedBackbone", **settings}
+    )
+    saved.save(tmp_path / "a.ckpt")
+    assert Checkpoint.load(tmp_path / "a.ckpt").model.arguments["backbone"] == {"kind": "stratified", **settings}
+
+
+def test_the_name_of_a_shipped_model_is_never_confused_with_a_file(survey_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert locate_checkpoint("airborne").parent.name == "shipped"
+    (tmp_path / "airborne").write_bytes(survey_model.read_bytes())
+    with pytest.raises(InputError, match=r"Write \./airborne"):
+        Checkpoint.load("airborne")
+    assert Checkpoint.load("./airborne").classes == survey_checkpoint().classes

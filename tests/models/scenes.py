@@ -13,6 +13,16 @@ VARIANTS = {
     "point-wise": {"norm": "layer", "point_mlp": 8, "level0_attention": False},
 }
 
+_ENCODER = {"kind": "serialized", "voxel_size": 0.05, "channels": [12, 12, 24], "depths": [1, 4, 1], "heads": [1, 2, 2]}
+_ENCODER |= {"patch_size": 16, "drop_path": 0.2}
+_DECODER = {"decoder_channels": [12, 12], "decoder_depths": [2, 1], "decoder_heads": [1, 2]}
+SERIALIZED = {
+    **{variant: _ENCODER | _DECODER | {"variant": variant} for variant in ("ptv3", "ptv3_2023", "ptv3_rpe")},
+    "sonata": _ENCODER | {"variant": "sonata", "layer_scale": 0.5},
+    "utonia": _ENCODER | {"variant": "utonia"},
+    "litept": _ENCODER | _DECODER | {"variant": "litept", "attention_levels": [1, 2], "decoder_depths": [0, 0]},
+}
+
 
 def tiny_model(seed=0, **backbone):
     """Its weights are far from their small start, so that every part matters to the logits."""

@@ -113,3 +113,9 @@ def pointcept_name(name: str, variant: str) -> str:
     for ours, theirs in _SPELLINGS:
         name = re.sub(ours, theirs, name)
     return name.replace(".cpe.", ".conv.") if VARIANTS[variant].separate_blocks else name
+
+
+def convert(state_dict: Mapping[str, Any], backbone: Mapping[str, Any]) -> SemanticSegmenter:
+    """`from_pointcept_weights` with the settings of a backbone's description."""
+    keys = "variant", "voxel_size", "patch_size", "heads", "decoder_heads", "rope_base", "rope_voxel"
+    return from_pointcept_weights(state_dict, **{key: backbone[key] for key in keys if key in backbone})

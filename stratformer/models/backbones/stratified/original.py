@@ -79,6 +79,16 @@ def from_original_weights(
     return weights.fill(model, partial(original_name, model=model), _UNUSED, given)
 
 
+def convert(state_dict: Mapping[str, Any], backbone: Mapping[str, Any]) -> SemanticSegmenter:
+    """`from_original_weights` with the windows of a backbone's description."""
+    settings = {key: backbone[key] for key in ("voxel_size", "window_voxels", "sparse_key_scale")}
+    step = (
+        backbone.get("position_step")
+        or backbone["voxel_size"] * backbone["window_voxels"] / backbone["bins_per_window"]
+    )
+    return from_original_weights(state_dict, position_step=step, **settings)
+
+
 def original_name(name: str, model: SemanticSegmenter) -> str:
     """What the original calls an entry of the model's state dict."""
     for ours, theirs in _SPELLINGS:

@@ -105,7 +105,7 @@ def test_drop_path_rises_over_all_listed_blocks():
     ],
 )
 def test_published_recipes_have_the_original_parameter_counts(name, classes, entries):
-    with initialize_config_dir(str(Path(__file__).parents[2] / "configs"), version_base=None):
+    with initialize_config_dir(str(Path(__file__).parents[3] / "configs"), version_base=None):
         backbone = compose(f"model/backbone/{name}", ["+data.voxel_size=0.04"]).model.backbone
     with torch.device("meta"):
         model = SemanticSegmenter(6, classes, backbone)
