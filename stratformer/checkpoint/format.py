@@ -24,6 +24,7 @@ from stratformer.checkpoint.settings import InstanceSettings, Tiling
 from stratformer.checkpoint.shipped import locate_checkpoint
 from stratformer.data.classes import ClassMap
 from stratformer.data.preprocessing import Preprocessing
+from stratformer.data.sources import stored_description
 from stratformer.errors import InputError
 from stratformer.models.building import KINDS
 from stratformer.models.panoptic import PanopticSegmenter
@@ -44,7 +45,7 @@ class Checkpoint:
 
     Attributes:
         model: the bare model, without a DDP or compile wrapper.
-        dataset: the description that `open_dataset` takes; it holds no root folder.
+        dataset: the description that `open_dataset` takes; it holds no root folder. Files' names are stored as hashes.
         statistics: of the training data: `spacing`, `extent` and others. None for imported weights.
         instances: the arguments of `InstanceSettings`.
         evaluation: the arguments of `EvaluationSettings`.
@@ -82,6 +83,7 @@ class Checkpoint:
             "classes": self.classes.to_dict(),
             "tiling": asdict(self.tiling),
             **{part: getattr(self, part) for part in _PLAIN_PARTS},
+            "dataset": stored_description(self.dataset),
             # With the defaults written out, a later change of a default does not change an old model's results.
             "instances": asdict(InstanceSettings(**self.instances)) if self.is_panoptic else {},
         }

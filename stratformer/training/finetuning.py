@@ -40,8 +40,8 @@ def load_pretrained(target: Checkpoint, path: str, allow_import: bool = False) -
     Returns:
         Whether nothing is new, so that the starting weights are worth validating.
     """
-    source = read_checkpoint_file(path)["stratformer"]
-    settings = target.preprocessing.to_dict()
+    content = read_checkpoint_file(path)
+    source, settings = content["stratformer"], target.preprocessing.to_dict()
     with naming(path):
         consented = own_classes([target.model.arguments, settings, target.dataset])  # the run's config names these
         needed = own_classes([source["model"], source["preprocessing"]])
@@ -49,7 +49,7 @@ def load_pretrained(target: Checkpoint, path: str, allow_import: bool = False) -
         classes, preprocessing = ClassMap.from_dict(source["classes"]), Preprocessing.from_dict(source["preprocessing"])
         class_rows = _class_rows(target, classes)
     ours, theirs = target.model.state_dict(), source["weights"]
-    changed = _differences("data", preprocessing.to_dict(), settings)
+    changed = _changed_data(content, preprocessing, target)
     other_input = _reading_the_input(target) if any(text.startswith("data.features=") for text in changed) else []
     require(
         not (other_input and target.model.is_frozen),
@@ -104,7 +104,7 @@ def load_pretrained(target: Checkpoint, path: str, allow_import: bool = False) -
 def _origins(ours: ClassMap, theirs: ClassMap) -> list[list[str]]:
     """For each of our classes, the names of the source's classes that it comes from."""
     found = []
-    for name, origins in zip(ours.names, getattr(ours, "origins", [(name,) for name in ours.names]), strict=True):
+    for name, origins in zip(ours.names, ours.origins, strict=True):
         missing = [origin for origin in origins if origin not in theirs.names]
         require(
             not missing or missing == [name] == list(origins),
@@ -147,6 +147,20 @@ def _reading_the_input(target: Checkpoint) -> list[str]:
     return [name for name, tensor in target.model.state_dict().items() if probe[name].shape != tensor.shape]
 
 
+def _changed_data(content: Mapping[str, Any], preprocessing: Preprocessing, target: Checkpoint) -> list[str]:
+    """The overrides that would give the target the source's `data` settings, as far as both runs recorded them."""
+    theirs, ours = preprocessing.to_dict(), target.preprocessing.to_dict()
+    if _as_typed(theirs.pop("weights", None)) != _as_typed(ours.get("weights")) and theirs["features"] == ours["features"]:
+        log.warning("The features' own weights differ from those that the starting model was trained with.")
+    before = content["stratformer"]["run"].get("settings") or content.get("training", {}).get("identity", {})
+    now = target.run.get("settings", {})
+    for key in sorted({*before, *now} if before and now else ()):
+        section, _, name = key.partition(".")
+        if section == "data" and name not in ours and name.split(".")[0] not in ("dataset", "classes"):
+            theirs[name], ours[name] = before.get(key), now.get(key)
+    return _differences("data", theirs, ours)
+
+
 def _differences(section: str, theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]:
     """The overrides that would give us their settings."""
     shown = {key: _as_typed(value) for key, value in theirs.items()}
@@ -159,7 +173,7 @@ def _as_typed(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "[" + ",".join(map(_as_typed, value)) + "]"
     if isinstance(value, Tensor):
-        return "..."
+        return f"{value.double().sum():.6g}"
     return "null" if value is None else f"{value:.12g}" if isinstance(value, float) else str(value)
 
 
