@@ -55,7 +55,7 @@ def test_an_existing_output_is_replaced_only_on_request(shared, tmp_path, capsys
     assert run_import(tmp_path / "bare.pth", output, "scannet") != 0
     assert "--overwrite" in capsys.readouterr().err and output.read_bytes() == b"a week of training"
     assert run_import(tmp_path / "bare.pth", output, "scannet", "--overwrite") == 0
-    assert Checkpoint.load(output).run["imported_from"] == "bare.pth"
+    assert len(Checkpoint.load(output).classes) == 20 and b"bare.pth" not in output.read_bytes()
 
 
 def test_evaluate_and_predict_take_an_imported_file(shared, tmp_path):
@@ -85,9 +85,9 @@ QKV = "layers.1.blocks.0.attn.qkv.weight"
         (
             "s3dis",
             {"classifier.3.weight": torch.zeros(7, 16), "classifier.3.bias": torch.zeros(7)},
-            "3.weight is for 7",
+            "for 7 classes, not 13",
         ),
-        ("s3dis", {"stem_layer.0.kpconv.weight": torch.zeros(15, 3, 16)}, "kpconv.weight is for 3 input channels"),
+        ("s3dis", {"stem_layer.0.kpconv.weight": torch.zeros(15, 3, 16)}, "for 3 input channels, not 6"),
         ("s3dis_decoder", {}, "has a query decoder"),
         ("s3dsi", {}, "Did you mean 's3dis'"),
     ],
@@ -108,12 +108,12 @@ class Touches:
         return Path.touch, (self.path,)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_pickled_code_is_not_run(tmp_path, capsys, zipped):
+@pytest.mark.parametrize(("zipped", "message"), [(True, "have no tensor"), (False, "could run code")])
+def test_pickled_code_is_not_run(tmp_path, capsys, zipped, message):
     content = {"state_dict": {}, "hook": Touches(tmp_path / "ran")}
     torch.save(content, tmp_path / "in.pth", _use_new_zipfile_serialization=zipped)
     assert run_import(tmp_path / "in.pth", tmp_path / "out.ckpt", "s3dis") == 2
-    assert "could run code" in capsys.readouterr().err and not (tmp_path / "ran").exists()
+    assert message in capsys.readouterr().err and not (tmp_path / "ran").exists()
 
 
 def test_other_files_are_refused(tmp_path, capsys):

@@ -1,7 +1,7 @@
 # Keyword arguments of stratformer.models.StratifiedBackbone. This size trains in minutes on a CPU.
 voxel_size: ${data.voxel_size}
 channels: [32, 64, 96, 128]  # one entry per level, finest first; each level keeps a quarter of the points
-depths: [2, 2, 2, 2]
+depths: [2, 2, 2, 2]  # blocks
 heads: [2, 4, 6, 8]
 window_voxels: 4  # the side of a window at level 0; it doubles with each level
 bins_per_window: 8  # the resolution of the relative position tables
@@ -9,7 +9,7 @@ sparse_key_scale: 8  # one point in this many is also a key in a window twice as
 level0_attention: true  # false: a second convolution instead, which is cheaper
 norm: batch  # in the stem and the head; layer suits batches of one or two crops
 point_mlp: 0  # the width of an MLP that adds each point's own features to the stem; 0: none
-drop_path: 0.1
+drop_path: 0.1  # stochastic depth of the last block, per point
 activation_checkpointing: false
 # Your own classes, each as {_target_: module.Class, ...}: see docs/models.md.
 pattern: null
