@@ -1,6 +1,7 @@
 """Start from another checkpoint's weights, and say which of them were kept."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -134,8 +135,9 @@ def _copy_rows(tensor: Tensor, given: Tensor, rows: _Rows) -> int:
     origins = [*rows.origins, *([row] for row in range(rows.source_classes, len(given)))]
     for row, given_rows in enumerate(origins):
         if given_rows:
-            is_bias, is_later = tensor.ndim == 1, given_rows in origins[:row]
-            tensor[row] = given[given_rows].mean(0) - _LATER_HEIR * (is_bias and is_later)
+            # For merged classes, this is a lower bound on the logarithm of their summed odds.
+            shift = math.log(len(given_rows)) - _LATER_HEIR * (given_rows in origins[:row])
+            tensor[row] = given[given_rows].mean(0) + (shift if tensor.ndim == 1 else 0)
     return sum(map(bool, origins))
 
 

@@ -1,18 +1,20 @@
 import logging
 
+import numpy as np
 import pytest
 import torch
-from omegaconf import OmegaConf
 
-from stratformer.cli._hydra import compose
+from stratformer import PointCloud, Predictor
 from stratformer.errors import InputError
+from stratformer.training.config.command import compose
 from stratformer.training.finetuning import load_pretrained
 from stratformer.training.run.build import build_checkpoint
+from tests.checkpoint import scans
 from tests.training.runs import SEMANTIC, TINY, Watch, train, with_callback
 
 
 def fresh(*overrides):
-    return build_checkpoint(OmegaConf.to_container(compose("train", [*TINY, *overrides]), resolve=True))
+    return build_checkpoint(compose("train", [*TINY, *overrides]))
 
 
 @pytest.fixture(scope="module")
@@ -71,3 +73,45 @@ def test_a_run_starts_from_the_given_weights(source, tmp_path, capsys):
     assert train(tmp_path, *SEMANTIC, f"init_from={path}", "trainer.max_steps=1", *with_callback("Watch")) == 0
     assert all(torch.equal(tensor, weights[name]) for name, tensor in Watch.steps[0]["before"].items())
     assert "not used" in capsys.readouterr().err
+
+
+def test_every_data_setting_that_differs_is_named(tmp_path, capsys):
+    changes = "data.voxel_size=0.2", "data.up_axis=-z", "data.crop_points=500", "data.augment.rotate.degrees=10"
+    start, root = f"init_from={scans.FORMAT1 / 'semantic.ckpt'}", scans.write_scans(tmp_path / "scans", 10)
+    assert scans.train(root, tmp_path / "run", *scans.SIZES, start, *changes) == 0
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if "data settings differ" in line)
+    had = {"voxel_size=0.15", "up_axis=z", "crop_points=600", "batch_points=600", "augment.rotate.degrees=180"}
+    assert set(line.partition("which had ")[2].split()) == {f"data.{setting}" for setting in had}
+
+
+def heir(kind, classes, path):
+    """What a model with these classes predicts before its first step, and what its parent does."""
+    options = scans.PANOPTIC if kind == "panoptic" else ()
+    target = build_checkpoint(compose("train", [*scans.RUN, *scans.SIZES, *options, f"data.classes={classes}"]))
+    assert load_pretrained(target, str(scans.FORMAT1 / f"{kind}.ckpt"))
+    target.save(path)
+    cloud = PointCloud(scans.scan(7)[:, :3], {})
+    return [Predictor(file).predict(cloud) for file in (path, scans.FORMAT1 / f"{kind}.ckpt")]
+
+
+@pytest.mark.parametrize("kind", ["semantic", "panoptic"])
+@pytest.mark.parametrize("more", ["", ",{name:large,codes:2,from:ball,thing:true},{name:rug,codes:3,from:floor}"])
+def test_renamed_and_split_classes_start_with_their_parents_labels(kind, more, tmp_path):
+    classes = f"[{{name:sphere,codes:1,from:ball,thing:true}},{{name:ground,codes:0,from:floor}}{more}]"
+    child, parent = heir(kind, classes, tmp_path / "a.ckpt")
+    np.testing.assert_array_equal(child.label, parent.label)
+    np.testing.assert_array_equal(child.instance, parent.instance)
+
+
+def test_a_merged_class_starts_from_all_its_parts(source):
+    weights, path = source
+    target = fresh(*SEMANTIC, "data.classes=[{name:shell,from:[floor,wall]},{name:ball,thing:true}]")
+    load_pretrained(target, path)
+    last, features = target.model.head[-1], torch.zeros(1, 16)
+    torch.testing.assert_close(last.weight[0], weights["head.3.weight"][:2].mean(0))
+    torch.testing.assert_close(last(features)[0, 0], weights["head.3.bias"][:2].logsumexp(0), rtol=0, atol=1e-3)
+
+
+def test_an_origin_that_the_starting_model_lacks_is_refused(source):
+    with pytest.raises(InputError, match="'ground' comes from flor, but its classes are floor"):
+        load_pretrained(fresh("data.classes=[{name:ground,from:flor},{name:ball,thing:true}]"), source[1])
