@@ -49,7 +49,7 @@ def batch_of(*scenes):
 
 def logits_and_gradients(model, batch, forward=None):
     model.zero_grad()
-    logits = (forward or model)(batch)
+    logits = (model if forward is None else forward)(batch)
     labels = torch.arange(len(logits), device=logits.device) % logits.shape[1]
     torch.nn.functional.cross_entropy(logits.float(), labels).backward()
     return logits.detach(), {name: parameter.grad for name, parameter in model.named_parameters()}
