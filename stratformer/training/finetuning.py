@@ -152,7 +152,10 @@ def _reading_the_input(target: Checkpoint) -> list[str]:
 def _changed_data(content: Mapping[str, Any], preprocessing: Preprocessing, target: Checkpoint) -> list[str]:
     """The overrides that would give the target the source's `data` settings, as far as both runs recorded them."""
     theirs, ours = preprocessing.to_dict(), target.preprocessing.to_dict()
-    if _as_typed(theirs.pop("weights", None)) != _as_typed(ours.get("weights")) and theirs["features"] == ours["features"]:
+    if (
+        _as_typed(theirs.pop("weights", None)) != _as_typed(ours.get("weights"))
+        and theirs["features"] == ours["features"]
+    ):
         log.warning("The features' own weights differ from those that the starting model was trained with.")
     before = content["stratformer"]["run"].get("settings") or content.get("training", {}).get("identity", {})
     now = target.run.get("settings", {})

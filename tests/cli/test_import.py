@@ -108,7 +108,7 @@ class Touches:
         return Path.touch, (self.path,)
 
 
-@pytest.mark.parametrize(("zipped", "message"), [(True, "have no tensor"), (False, "could run code")])
+@pytest.mark.parametrize(("zipped", "message"), [(True, "tensors, arrays and numbers"), (False, "could run code")])
 def test_pickled_code_is_not_run(tmp_path, capsys, zipped, message):
     content = {"state_dict": {}, "hook": Touches(tmp_path / "ran")}
     torch.save(content, tmp_path / "in.pth", _use_new_zipfile_serialization=zipped)
