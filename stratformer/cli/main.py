@@ -19,6 +19,8 @@ _COMMANDS = {
     "status": ("status", "say what is finished in an output folder of predict"),
     "score": ("score", "score files that already hold predictions"),
     "view": ("view", "write an HTML page that shows a point cloud"),
+    "info": ("info", "say what a checkpoint needs and how it was made"),
+    "export": ("export", "copy a checkpoint without its training state"),
     "import": ("import_", "convert weights released by other authors"),
     "doctor": ("doctor", "say which attention backends are usable, and why not"),
 }
