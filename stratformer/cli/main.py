@@ -22,6 +22,7 @@ _COMMANDS = {
     "info": ("info", "say what a checkpoint needs and how it was made"),
     "export": ("export", "copy a checkpoint without its training state"),
     "import": ("import_", "convert weights released by other authors"),
+    "cache": ("cache", "list prepared copies of training data, and remove stale ones"),
     "doctor": ("doctor", "say which attention backends are usable, and why not"),
 }
 _DEBUG_SWITCH = "STRATFORMER_TRACEBACK"
