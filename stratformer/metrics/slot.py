@@ -10,6 +10,7 @@ import numpy as np
 
 from stratformer.metrics._counting import CountingMetric, Masks
 from stratformer.metrics.average_precision import InstanceAP
+from stratformer.metrics.object_errors import object_errors
 from stratformer.metrics.objects import InstancePrecisionRecall, ObjectF1
 from stratformer.metrics.panoptic import PanopticQuality
 from stratformer.metrics.semantic import SemanticConfusion
@@ -29,6 +30,7 @@ class ScoredScene:
         pred_labels, pred_scores, pred_instances: [N], the class, its probability, and disjoint objects.
         masks: bool CSR [P, N], which may overlap, with `mask_classes` and `mask_scores` [P].
         xyz: float64 [N, 3], as in the file.
+        candidates: bool [N, K], the classes that a point with a partial label may be; its label is -1. Or None.
     """
 
     name: str
@@ -41,6 +43,7 @@ class ScoredScene:
     mask_classes: Any = None
     mask_scores: Any = None
     xyz: Any = None
+    candidates: Any = None
 
 
 class SceneMetric(Protocol):
@@ -84,7 +87,7 @@ class Semantic(_BuiltIn):
         self.metric = SemanticConfusion(len(classes))
 
     def inputs(self, scene: ScoredScene) -> tuple[Any, ...]:
-        return scene.pred_labels, scene.labels
+        return scene.pred_labels, scene.labels, scene.candidates
 
 
 class AveragePrecision(_BuiltIn):
@@ -122,3 +125,22 @@ class Objects(_BuiltIn):
 
     def inputs(self, scene: ScoredScene) -> tuple[Any, ...]:
         return scene.pred_instances, scene.labels, scene.instances
+
+
+class ObjectErrors:
+    """The number of objects of each class with each kind of error."""
+
+    names = ()
+
+    def __init__(self, classes: ClassMap) -> None:
+        self.num_classes = len(classes)
+
+    def count(self, scene: ScoredScene) -> Counts:
+        errors = object_errors(scene.pred_labels, scene.pred_instances, scene.labels, scene.instances)
+        return {
+            kind: np.bincount(objects.classes[chosen], minlength=self.num_classes)
+            for kind, (objects, chosen) in errors.items()
+        }
+
+    def scores(self, totals: Counts) -> Counts:
+        return totals
