@@ -1,8 +1,11 @@
-"""Predictions in the form that ScanNet's benchmark server and scripts read."""
+"""Predictions in the form that the benchmark servers and scripts of ScanNet and SemanticKITTI read."""
 
 from __future__ import annotations
 
 import glob
+import re
+import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,33 @@ from stratformer.inference.tiles.voting import Segmentation
 
 _UNLABELLED = 0
 _MASKS = "pred_mask"
+
+
+def write_kitti_submission(folder: str | Path, name: str, segmentation: Segmentation, classes: ClassMap) -> None:
+    """Write a scan's `sequences/NN/predictions/NNNNNN.label`: per point the raw id, and above it the instance."""
+    codes = np.where(segmentation.labels < 0, _UNLABELLED, classes.decode(segmentation.labels))
+    ids = np.zeros_like(codes) if segmentation.instances is None else segmentation.instances + 1
+    if max(codes.max(initial=0), ids.max(initial=0)) >= 2**16:
+        raise InputError(f"The codes or instances of '{name}' do not fit SemanticKITTI's 16 bits.")
+    with atomic_path(Path(folder, _kitti_path(name))) as temporary:
+        temporary.write_bytes((codes | ids << 16).astype("<u4").tobytes())
+
+
+def zip_kitti_submission(folder: Path, names: Sequence[str]) -> None:
+    """Pack these scans as `folder`.zip. The server wants an entry for each folder too."""
+    files = [_kitti_path(name) for name in names]
+    with (
+        atomic_path(folder.with_suffix(".zip")) as partial,
+        zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as upload,
+    ):
+        for entry in sorted({entry for file in files for entry in (file, *file.parents[:-1])}):
+            upload.write(folder / entry, entry)
+
+
+def _kitti_path(name: str) -> Path:
+    if not (found := re.fullmatch(r"(\d\d)[/_](\d{6})", name)):
+        raise InputError(f"A SemanticKITTI submission cannot hold the scene '{name}': names look like 08/000123.")
+    return Path("sequences", found[1], "predictions", f"{found[2]}.label")
 
 
 def write_scannet_submission(folder: str | Path, name: str, segmentation: Segmentation, classes: ClassMap) -> None:

@@ -1,21 +1,22 @@
 """Submission files, read back as ScanNet's scripts read them."""
 
 import json
+import zipfile
 
 import numpy as np
 import pytest
 import torch
-from omegaconf import OmegaConf
 from scipy import sparse
 
-from stratformer.cli._hydra import compose
 from stratformer.cli.main import main
-from stratformer.data.setup import open_dataset
+from stratformer.data.classes import ClassMap
+from stratformer.data.sources import open_dataset
 from stratformer.errors import InputError
 from stratformer.evaluation.scores import Evaluation
-from stratformer.evaluation.submission import write_scannet_submission
+from stratformer.evaluation.submission import write_kitti_submission, write_scannet_submission, zip_kitti_submission
 from stratformer.inference.tiles.voting import Segmentation
 from stratformer.metrics import InstanceAP, SemanticConfusion
+from stratformer.training.config.command import compose
 from stratformer.training.run.build import build_checkpoint
 from tests.data.benchmarks.miniatures import SCANNET_LAYOUTS, SCANNET_SPLITS, scannet_scan
 
@@ -72,7 +73,7 @@ def test_evaluate_writes_files_that_reproduce_its_metrics(tmp_path):
     narrow = ["model.backbone.channels=[16,16]", "model.backbone.depths=[1,1]", "model.backbone.heads=[1,1]"]
     config = compose("train", ["experiment=scannet_decoder", "instances.max_masks=12", *narrow])
     torch.manual_seed(0)
-    build_checkpoint(OmegaConf.to_container(config, resolve=True)).save(tmp_path / "model.ckpt")
+    build_checkpoint(config).save(tmp_path / "model.ckpt")
     root = SCANNET_LAYOUTS["raw"](tmp_path / "data")
     for split in ("val", "test"):
         settings = [f"data.root={root}", f"split={split}", f"run_dir={tmp_path / split}", "submission=true"]
@@ -103,3 +104,15 @@ def test_a_semantic_model_writes_ids_only(tmp_path):
     assert not (tmp_path / "instance").exists()
     with pytest.raises(InputError, match="no spaces"):
         write_scannet_submission(tmp_path, "my room", result, CLASSES)
+
+
+def test_semantickitti_gets_raw_ids_below_instances_and_a_zip_with_its_folders(tmp_path):
+    classes = ClassMap.from_dict({"classes": [{"name": "car", "codes": [10, 252]}, {"name": "road", "codes": 40}]})
+    result = Segmentation(np.array([0, 0, 1, -1]), np.ones(4), np.array([0, 2, -1, -1]))
+    write_kitti_submission(tmp_path / "submission", "08/000123", result, classes)
+    zip_kitti_submission(tmp_path / "submission", ["08/000123"])
+    with zipfile.ZipFile(tmp_path / "submission.zip") as upload:
+        *folders, file = upload.namelist()
+        assert folders == ["sequences/", "sequences/08/", "sequences/08/predictions/"]
+        assert file == "sequences/08/predictions/000123.label"
+        assert np.frombuffer(upload.read(file), "<u4").tolist() == [10 + 2**16, 10 + 3 * 2**16, 40, 0]
