@@ -1,22 +1,30 @@
 # A null means: as stored in the checkpoint.
-checkpoint: null  # required; give it several times to compare checkpoints
-split: val
+checkpoint: null  # required; give it several times, or as a pattern, to compare checkpoints
+split: null  # val; or all, every scan below data.root, if that is a folder of new scans without splits
 run_dir: null  # a new folder under runs/
-pool: false  # also score the scenes of all checkpoints together, as 6-fold cross-validation does
-submission: false  # write ScanNet's submission files
+overwrite: false  # replace results that are in run_dir
+pool: false  # the checkpoints are folds: score each on its own scenes, then all scenes together
+submission: false  # write the submission files of ScanNet or SemanticKITTI
+trained_scans: refuse  # scenes that were trained on: refuse, skip, or score and say so
+checked: false  # people have checked a classification that `predict` wrote, so it is the truth now
 allow_import: false  # import your own classes that the checkpoint names
+monitor: null  # the score that a sweeper gets; null: object_f1, or else miou
 
 data:
   root: null  # the demo needs none
   dataset: {}  # changes to the data set's options, such as +data.dataset.test_area=1
   label_field: null
   instance_field: null  # false: the files have none, so give semantic scores only
-  classes: null  # the same classes, with the codes of these files
+  classes: null  # the model's classes with the codes of these files, or coarser classes
   ignore: null
+  recode: null
+  up_axis: null
+  scale: null  # multiplies coordinates to give the training data's unit; null: by the files' CRS
 
 evaluation:
   protocol: null  # single, tta or voting
   min_instance_points: null
+  metrics: {}  # your own, such as +evaluation.metrics.mine._target_=mine.Mine; null drops a stored one
 
 tiling:
   max_points: null
@@ -32,4 +40,4 @@ trainer:
 loader:
   workers: null  # threads that prepare tiles; null: none on a CPU, up to 8 beside a GPU
 
-logger: wandb  # wandb: a job in the training run's group, if it has one; or none
+logger: none  # or wandb: a job in the training run's group, in the project that WANDB_PROJECT names

@@ -1,22 +1,23 @@
-"""Scores a model on the scenes of a split. Validation and `stratformer evaluate` both do it this way."""
+"""Scores a model on scenes. Validation and `stratformer evaluate` both do it this way."""
 
 from __future__ import annotations
 
+import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from tqdm import tqdm
 
 from stratformer.checkpoint.format import Checkpoint
 from stratformer.checkpoint.settings import EvaluationSettings
+from stratformer.data.classes import ClassMap
 from stratformer.data.points import Points
 from stratformer.data.sources.scenes import Scene
-from stratformer.errors import InputError
+from stratformer.evaluation.coarser import class_targets, coarsened
 from stratformer.evaluation.scores import Evaluation
 from stratformer.inference.engine import Engine
 from stratformer.inference.prefetch import prefetch
@@ -24,15 +25,13 @@ from stratformer.inference.tiles.blocks import SpooledScene
 from stratformer.inference.tiles.spool import ROWS_PER_PAGE
 from stratformer.inference.tiles.voting import Segmentation
 
-SceneCallback = Callable[[str, Points, Segmentation], object]
 
-
-def new_evaluation(checkpoint: Checkpoint, protocol: str = "single") -> Evaluation:
-    """An evaluation without scenes, with the metrics that suit the checkpoint. It imports the user's own."""
-    settings = checkpoint.evaluation
+def new_evaluation(checkpoint: Checkpoint, protocol: str = "single", classes: ClassMap | None = None) -> Evaluation:
+    """An evaluation without scenes, on the checkpoint's classes or coarser ones. It imports the user's metrics."""
+    settings = EvaluationSettings(**checkpoint.evaluation)
     with_instances = checkpoint.is_panoptic and checkpoint.preprocessing.instance_field is not None
-    min_points = settings.get("min_instance_points", EvaluationSettings().min_instance_points)
-    return Evaluation(checkpoint.classes, with_instances, protocol, min_points, settings.get("metrics") or {})
+    scored = checkpoint.classes if classes is None else classes
+    return Evaluation(scored, with_instances, protocol, settings.min_instance_points, settings.metrics)
 
 
 def add_scenes(
@@ -41,51 +40,44 @@ def add_scenes(
     scenes: Sequence[Scene],
     *,
     workers: int | None = None,
-    on_scene: SceneCallback | None = None,
+    on_scene: Callable[[str, Points, Segmentation], object] | None = None,
     verbose: bool = False,
+    outputs: MutableMapping[str, bytes] | None = None,
 ) -> None:
     """Run the model where it is, and count every row of every scene.
 
     Args:
         on_scene: called with a scene's name, its usable points with their truth, and its result.
-        verbose: show progress, and warn about units or densities that are far from the training data's.
+        verbose: show progress, and object to scenes that are unlike the training data.
+        outputs: remembers the network's answers, as in `Engine`.
     """
-    engine = Engine(checkpoint, evaluation.protocol, workers, check_input=verbose)
+    engine = Engine(checkpoint, evaluation.protocol, workers, check_input=verbose, outputs=outputs)
+    targets = class_targets(checkpoint.classes, evaluation.classes)
     waiting: deque[_LoadedScene] = deque()
 
     def load_ahead() -> Iterator[SpooledScene]:
-        for loaded in prefetch(partial(_load, checkpoint, on_scene is not None), scenes, min(engine.workers, 4)):
+        load = partial(_load, checkpoint, evaluation, on_scene is not None, verbose)
+        for loaded in prefetch(load, scenes, min(engine.workers, 4)):
             waiting.append(loaded)
             yield loaded.spooled
 
+    started = time.perf_counter()
     for votes in tqdm(engine.run(load_ahead()), total=len(scenes), unit="scene", leave=False, disable=not verbose):
-        scene, result = waiting.popleft(), votes.whole()
+        scene, result = waiting.popleft(), coarsened(votes.whole(), targets)
+        evaluation.seconds += time.perf_counter() - started
         evaluation.add_scene(scene.name, result, *map(scene.truth.get, ("labels", "instances", "xyz")))
         if on_scene is not None and scene.points is not None:
             on_scene(scene.name, scene.points, result)
+        started = time.perf_counter()
 
 
 def evaluate_scenes(
-    checkpoint: Checkpoint,
-    scenes: Sequence[Scene],
-    *,
-    device: torch.device | None = None,
-    rank: int = 0,
-    world_size: int = 1,
-    protocol: str = "single",
-    **options: Any,
+    checkpoint: Checkpoint, scenes: Sequence[Scene], rank: int = 0, world_size: int = 1, **options: Any
 ) -> Evaluation:
-    """Score this rank's share of the scenes. All ranks return the whole result, or raise the same error."""
-    if device is not None:
-        checkpoint.model.to(device)
-    evaluation = new_evaluation(checkpoint, protocol)
-    try:
-        add_scenes(evaluation, checkpoint, scenes[rank::world_size], **options)
-    except (InputError, OSError) as error:
-        if world_size == 1:
-            raise
-        return evaluation.over_ranks(error)
-    return evaluation if world_size == 1 else evaluation.over_ranks()
+    """Until its callers have moved to `add_scenes`."""
+    evaluation = new_evaluation(checkpoint)
+    add_scenes(evaluation, checkpoint, scenes[rank::world_size], **options)
+    return evaluation.over_ranks()
 
 
 @dataclass
@@ -98,17 +90,21 @@ class _LoadedScene:
     points: Points | None
 
 
-def _load(checkpoint: Checkpoint, keep_points: bool, scene: Scene) -> _LoadedScene:
-    preprocessing = checkpoint.preprocessing
-    spooled = SpooledScene(scene.location, preprocessing, checkpoint.tiling)
-    annotations, kept = [], []
-    for chunk in scene.chunks(ROWS_PER_PAGE):
+def _load(checkpoint: Checkpoint, evaluation: Evaluation, keep_points: bool, check: bool, scene: Scene) -> _LoadedScene:
+    preprocessing, source = checkpoint.preprocessing, scene.location
+    spooled = SpooledScene(source, preprocessing, checkpoint.tiling)
+    truths, kept = [], []
+    upright_like = checkpoint.statistics if check else None
+    for points, chunk in preprocessing.read(scene.chunks(ROWS_PER_PAGE), source, upright_like=upright_like):
         has_truth = scene.labelled or preprocessing.label_field in chunk.fields
-        classes = checkpoint.classes if has_truth else None
-        points = preprocessing.select(chunk, scene.location, classes if keep_points else None, spooled.num_rows)
-        spooled.add(points, len(chunk))
-        annotations.append({**preprocessing.annotations(chunk, scene.location, classes), "xyz": chunk.xyz})
+        truth = preprocessing.annotations(
+            chunk, source, evaluation.classes.for_scene(scene.name) if has_truth else None
+        )
         if keep_points:
-            kept.append(points)
-    truth = {key: np.concatenate([part[key] for part in annotations]) for key in annotations[0]}
+            assert points.rows is not None
+            kept.append(replace(points, **{key: rows[points.rows - spooled.num_rows] for key, rows in truth.items()}))
+        truths.append(truth | ({"xyz": chunk.xyz} if evaluation.keep_samples or evaluation.own_metrics else {}))
+        spooled.unit_known = chunk.units is not None
+        spooled.add(points, len(chunk))
+    truth = {key: np.concatenate([part[key] for part in truths]) for key in truths[0]}
     return _LoadedScene(scene.name, spooled, truth, Points.concatenate(kept) if keep_points else None)

@@ -16,18 +16,21 @@ import torch.distributed as dist
 
 from stratformer._files import write_text
 from stratformer.data.classes import ClassMap
+from stratformer.evaluation.samples import sample_scene
 from stratformer.evaluation.tables import score_table
 from stratformer.inference.tiles.voting import Segmentation
 from stratformer.metrics.slot import Counts, SceneMetric, ScoredScene
 from stratformer.settings import require
 from stratformer.slots import Slot
+from stratformer.structures.cloud import PointCloud
+from stratformer.viz.report import commonest_confusion, object_totals, worst_scenes
+from stratformer.viz.report_parts import NOT_SCORES
 
 FORMAT_VERSION = 1
 _KINDS = {
     kind: f"stratformer.metrics.slot:{kind}"
-    for kind in ("Semantic", "AveragePrecision", "PrecisionRecall", "Panoptic", "Objects")
+    for kind in ("Semantic", "AveragePrecision", "PrecisionRecall", "Panoptic", "Objects", "ObjectErrors")
 }
-_TAKEN_NAMES = ("format_version", "split", "checkpoint", "protocol", "scenes", "details", "iou")
 
 
 @dataclass
@@ -38,6 +41,10 @@ class Evaluation:
         with_instances: whether instance and panoptic scores are included.
         own_metrics: the descriptions of the user's metrics, by any name.
         scenes: by name, each metric's counts. None for a scene without truth.
+        keep_samples: keep some points of the worst scenes in `samples`, to show them.
+        facts: by scene, what metrics.json records besides its scores, such as its number of points.
+        notes: what a reader of the scores must know.
+        seconds: the time that reading and labelling took.
         metrics: the built-in ones, then the user's.
         names: the names of their scores.
     """
@@ -47,7 +54,12 @@ class Evaluation:
     protocol: str = "single"
     min_instance_points: int = 100
     own_metrics: Mapping[str, Any] = field(default_factory=dict)
-    scenes: dict[str, list[Counts] | None] = field(default_factory=dict)
+    keep_samples: bool = False
+    scenes: dict[str, list[Counts] | None] = field(default_factory=dict, init=False)
+    facts: dict[str, dict[str, Any]] = field(default_factory=dict, init=False)
+    samples: dict[str, PointCloud] = field(default_factory=dict, init=False)
+    notes: list[str] = field(default_factory=list, init=False)
+    seconds: float = field(default=0.0, init=False)
 
     def __post_init__(self) -> None:
         described = {kind: {"kind": kind} for kind in _KINDS if self.with_instances or kind == "Semantic"}
@@ -55,6 +67,7 @@ class Evaluation:
             described["AveragePrecision"] |= {"min_points": self.min_instance_points}  # type: ignore[dict-item]
         self.metrics: list[SceneMetric] = []
         self.names: list[str] = []
+        self._sampled_scores: dict[str, dict[str, Any]] = {}
         for key, description in (*described.items(), *self.own_metrics.items()):
             if description is not None:
                 self._add_metric(f"evaluation.metrics.{key}", description)
@@ -71,23 +84,35 @@ class Evaluation:
         xyz: np.ndarray | None = None,
     ) -> None:
         """Count a scene against its truth, int64 [N] each. Without truth, its scores are undefined."""
+        self.facts[name] = {"points": len(result.labels)}
         if labels is None or (labels == -1).all():
             return self._insert(name, None)
+        candidates = self.classes.candidates(labels) if (labels < -1).any() else None
         objects = (instances, result.instances, result.masks, result.mask_classes, result.mask_scores)
-        scene = ScoredScene(name, labels, result.labels, result.scores, *objects, xyz)
+        scene = ScoredScene(name, labels.clip(min=-1), result.labels, result.scores, *objects, xyz, candidates)
         self._insert(name, [metric.count(scene) for metric in self.metrics])
+        if self.keep_samples:
+            self._sampled_scores[name] = self._split([name], quiet=True)[0]
+            worst = worst_scenes(self._sampled_scores)[1]
+            self.samples = {
+                key: self.samples[key] if key != name else sample_scene(scene, self.classes) for key in worst
+            }
 
     @classmethod
     def pool(cls, parts: Iterable[Evaluation]) -> Evaluation:
         """One evaluation of the scenes of all parts, such as ranks or folds."""
         first, *others = parts
-        pooled = replace(first, scenes={})
+        pooled = replace(first)
         for part in (first, *others):
             for what in ("classes", "with_instances", "protocol", "min_instance_points", "own_metrics"):
                 same = getattr(part, what) == getattr(first, what)
                 require(same, f"These evaluations cannot be pooled: they differ in {what}.")
             for name, counts in part.scenes.items():
                 pooled._insert(name, counts)
+            pooled.facts |= part.facts
+            pooled.samples |= part.samples
+            pooled.notes = list(dict.fromkeys([*pooled.notes, *part.notes]))
+            pooled.seconds += part.seconds
         return pooled
 
     def over_ranks(self, failure: Exception | None = None) -> Evaluation:
@@ -130,10 +155,17 @@ class Evaluation:
     def to_dict(self, split: str | None, checkpoint: Any, note: str | None = None) -> dict[str, Any]:
         """The content of metrics.json. `checkpoint` is a path, a list of them if pooled, or None."""
         scores, details = self._split(self.scenes)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # What is worth a warning for a split is normal for one scene.
-            scenes = {name: self._split([name])[0] for name in sorted(self.scenes)}
-        details |= {"note": note, "min_instance_points": self.min_instance_points if self.with_instances else None}
+        scenes, about, names = {}, {}, self.classes.names
+        for name in sorted(self.scenes):
+            scenes[name], own = self._split([name], quiet=True)
+            confusion = commonest_confusion(own["confusion"], names)
+            about[name] = {**self.facts[name], **object_totals(own), "commonest_confusion": confusion}
+        details |= {
+            "note": " ".join(filter(None, [note, *self.notes])) or None,
+            "min_instance_points": self.min_instance_points if self.with_instances else None,
+            "codes": dict(zip(names, self.classes.output_codes, strict=True)),
+            "scenes": about,
+        }
         paths = list(map(str, checkpoint)) if isinstance(checkpoint, list) else checkpoint and str(checkpoint)
         header = {"format_version": FORMAT_VERSION, "split": split, "checkpoint": paths, "protocol": self.protocol}
         return {**header, **scores, "scenes": scenes, "details": details}
@@ -141,7 +173,7 @@ class Evaluation:
     def write(self, path: str | Path, split: str | None, checkpoint: Any, note: str | None = None) -> dict[str, Any]:
         """Write metrics.json and return its content."""
         content = self.to_dict(split, checkpoint, note)
-        write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+        write_metrics(path, content)
         return content
 
     def table(self) -> str:
@@ -155,7 +187,7 @@ class Evaluation:
         complete = complete and hasattr(metric, "count") and hasattr(metric, "scores")
         require(complete, f"{section} needs a tuple `names`, and the methods count(scene) and scores(totals).")
         for name in metric.names:
-            require(name not in (*self.names, *_TAKEN_NAMES), f"{section}: the name '{name}' is taken. Choose another.")
+            require(name not in (*self.names, *NOT_SCORES), f"{section}: the name '{name}' is taken. Choose another.")
         self.metrics.append(metric)
         self.names += metric.names
 
@@ -163,11 +195,18 @@ class Evaluation:
         require(name not in self.scenes, f"The scene '{name}' would be counted twice. Pooled scenes must all differ.")
         self.scenes[name] = counts
 
-    def _split(self, scenes: Iterable[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _split(self, scenes: Iterable[str], quiet: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
         """The scores and the details of these scenes, as JSON holds them."""
-        details = {}
-        for key, value in self.values(scenes).items():
+        with warnings.catch_warnings():
+            if quiet:  # What is worth a warning for a split is normal for one scene.
+                warnings.simplefilter("ignore")
+            details = self.values(scenes)
+        for key, value in details.items():
             plain = np.where(np.isfinite(array := np.asarray(value)), array, None).tolist()  # type: ignore[call-overload]
             by_class = array.shape == (len(self.classes),)
             details[key] = dict(zip(self.classes.names, plain, strict=True)) if by_class else plain
         return {name: details.pop(name) for name in (*self.names, "iou")}, details
+
+
+def write_metrics(path: str | Path, content: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")

@@ -1,17 +1,15 @@
-"""Tables of scores for a terminal."""
+"""Tables of scores for a terminal or a spreadsheet."""
 
 from __future__ import annotations
 
+import csv
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from stratformer.viz.report import figure, heading, score_names
-
-_CLASS_HEADINGS = {"iou": "IoU", "acc": "Acc", "class_ap": "AP", "class_ap50": "AP50", "class_pq": "PQ"}
-
-
-def percent(fraction: float | None) -> str:
-    return "-" if fraction is None else f"{100 * fraction:.1f}"
+from stratformer._files import atomic_path
+from stratformer.viz.report import findings
+from stratformer.viz.report_parts import CLASS_HEADINGS, figure, heading, percent, score_names
 
 
 def format_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -22,15 +20,35 @@ def format_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def score_table(metrics: Mapping[str, Any]) -> str:
-    """The scores by class and pooled, from the content of metrics.json."""
+    """The scores by class and pooled, and the report's findings, from the content of metrics.json."""
     details = {**metrics["details"], "iou": metrics["iou"]}
-    columns = [key for key in _CLASS_HEADINGS if key in details]
+    columns = [key for key in CLASS_HEADINGS if key in details]
     rows = [
         [name, f"{sum(counts):,}", *(percent(details[key][name]) for key in columns)]
         for name, counts in zip(metrics["iou"], details["confusion"], strict=True)
     ]
+    table = format_table(["class", "points", *map(CLASS_HEADINGS.__getitem__, columns)], rows)
     pooled = "  ".join(f"{heading(name)} {figure(name, metrics[name])}" for name in score_names(metrics))
-    lines = [format_table(["class", "points", *map(_CLASS_HEADINGS.__getitem__, columns)], rows), "", pooled]
-    if unlabelled := sum(counts[-1] for counts in details["confusion"]):
-        lines.append(f"{unlabelled:,} points have a true class but no prediction, and count as errors.")
-    return "\n".join(lines)
+    return "\n".join([table, "", pooled, *findings(details, list(metrics["iou"]))])
+
+
+def sweep_table(jobs: Sequence[Mapping[str, Any]]) -> str:
+    """A row per job, named by the overrides that vary, from the content of each one's metrics.json."""
+    shared = set.intersection(*(set(job["details"]["overrides"]) for job in jobs))
+    names = list(dict.fromkeys(name for job in jobs for name in score_names(job)))
+    labels = [" ".join(text for text in job["details"]["overrides"] if text not in shared) for job in jobs]
+    rows = [[label, *(figure(name, job.get(name)) for name in names)] for label, job in zip(labels, jobs, strict=True)]
+    return format_table(["settings", *map(heading, names)], rows)
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Write the rows under all their keys. An undefined figure is an empty cell, and no text becomes a formula."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    with atomic_path(path) as partial, partial.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        csv.writer(file).writerows(map(_cell, line) for line in [columns, *(map(row.get, columns) for row in rows)])
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{value}"
+    return value if value == value else None

@@ -1,46 +1,33 @@
-"""The evaluation report: pooled scores, a table by class, the confusion matrix and the worst scenes."""
+"""The evaluation report: pooled scores, a table by class, the confusion matrix, and the worst scenes with the cause."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from html import escape
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stratformer.viz.page import distinct_colour, write_page
+from stratformer.viz.palette import class_colour
+from stratformer.viz.report_parts import (
+    CLASS_HEADINGS,
+    Html,
+    Table,
+    figure,
+    heading,
+    link,
+    percent,
+    score_names,
+    write_tables,
+)
 
-SCORE_HEADINGS = {
-    "miou": "mIoU",
-    "macc": "mAcc",
-    "oa": "OA",
-    "ap": "AP",
-    "ap50": "AP50",
-    "ap25": "AP25",
-    "pq": "PQ",
-    "object_f1": "object F1",
-}
-_CLASS_SCORES = {"class_ap": "AP", "class_ap50": "AP50", "class_pq": "PQ"}
-_WORST_SCENES = 15
-
-
-def score_names(metrics: Mapping[str, Any]) -> list[str]:
-    """The scores in the content of metrics.json, or in one of its scenes."""
-    others = ("format_version", "split", "checkpoint", "protocol", "scenes", "details", "iou")
-    return [name for name in metrics if name not in others]
-
-
-def heading(name: str) -> str:
-    return SCORE_HEADINGS.get(name, name)
-
-
-def figure(name: str, value: float | None, sign: str = "") -> str:
-    """A built-in score in percent, and a user's, whose unit is unknown, as it is."""
-    if value is None or value != value:
-        return "-"
-    return f"{100 * value:{sign}.1f}" if name in SCORE_HEADINGS else f"{value:{sign}.4g}"
+WORST_SCENES = 10
+_OBJECT_ERRORS = ("missed", "spurious", "merged", "split")
+_OBJECT_CAPTION = (
+    "Merged: true objects that share one prediction. Split: true objects that fell into several predictions. "
+    "Any other object without a match is missed or, if predicted, spurious."
+)
 
 
 def write_report(
@@ -55,106 +42,114 @@ def write_report(
         class_names: the K names.
     """
     counts = np.asarray(confusion, dtype=np.int64)
-    title = f"Evaluation on {metrics['split']}" if metrics.get("split") else "Evaluation"
-    sections = [
-        f"<header><h1>{escape(title)}</h1>{_provenance(metrics, int(counts.sum()))}</header>",
-        _headline(metrics),
-        _section("Classes", "Scores in percent.", _class_table(metrics, counts, class_names)),
-        _section(
-            "Confusion matrix",
-            "Rows are true classes and columns predictions, in percent of the row.",
+    details = {**(metrics.get("details") or {}), "confusion": counts}
+    checkpoint, scenes = metrics.get("checkpoint"), metrics.get("scenes") or {}
+    sizes = [f"{len(scenes):,} scene{'s' * (len(scenes) != 1)}", f"{counts.sum():,} labelled points"]
+    sizes += [f"protocol {metrics['protocol']}"] if checkpoint and metrics.get("protocol") else []
+    paths = checkpoint if isinstance(checkpoint, list) else [checkpoint]
+    write_tables(
+        path,
+        f"Evaluation on {metrics['split']}" if metrics.get("split") else "Evaluation",
+        filter(None, [" \u00b7 ".join(sizes), *paths, " ".join(details.get("overrides", ()))]),
+        findings(details, class_names),
+        [
+            _class_table(metrics["iou"], details, class_names),
+            _object_table(details, class_names),
             _confusion_table(counts, class_names),
-        ),
-        _worst_scenes(metrics.get("scenes") or {}),
-    ]
-    write_page(path, title, "report.css", "<main>\n" + "\n".join(sections) + "\n</main>")
+            _worst_scenes(scenes, details.get("scenes", {})),
+        ],
+        {heading(name): figure(name, metrics[name]) for name in score_names(metrics)},
+    )
 
 
-def _provenance(metrics: Mapping[str, Any], points: int) -> str:
-    checkpoint, scenes = metrics.get("checkpoint"), len(metrics.get("scenes") or {})
-    facts = [f"{scenes:,} scene{'s' * (scenes != 1)}", f"{points:,} labelled points"]
-    facts += [f"protocol {metrics['protocol']}"] if checkpoint and metrics.get("protocol") else []
-    lines = [" \u00b7 ".join(facts), *(checkpoint if isinstance(checkpoint, list) else [checkpoint])]
-    lines.append((metrics.get("details") or {}).get("note"))
-    return "".join(f"<p>{escape(str(line))}</p>" for line in lines if line)
+def findings(details: Mapping[str, Any], names: Sequence[str]) -> list[str]:
+    """What a reader should know before the figures, from the `details` of metrics.json."""
+    counts, found = np.asarray(details["confusion"]), [details.get("note")]
+    if never := [name for k, name in enumerate(names) if counts[k].any() and not counts[:, k].any()]:
+        found.append(f"Never predicted, although in the truth: {', '.join(never)}.")
+    if unlabelled := counts[:, len(names) :].sum():
+        found.append(f"{unlabelled:,} points have a true class but no prediction, and count as errors.")
+    if objects := _describe_objects(object_totals(details)):
+        found.append(f"Objects: {objects}.")
+    if confusion := commonest_confusion(counts, names):
+        found.append(f"Commonest confusion: {_describe_confusion(confusion)}.")
+    return list(filter(None, found))
 
 
-def _headline(metrics: Mapping[str, Any]) -> str:
-    cards = [
-        f"<div><dt>{name}</dt><dd>{_percent(metrics[key])}</dd></div>"
-        for key, name in SCORE_HEADINGS.items()
-        if key in metrics
-    ]
-    return f"<dl>{''.join(cards)}</dl>"
+def commonest_confusion(counts: ArrayLike, names: Sequence[str]) -> dict[str, Any] | None:
+    wrong = np.asarray(counts)[:, : len(names)] * (1 - np.eye(len(names), dtype=int))
+    true, predicted = np.unravel_index(wrong.argmax(), wrong.shape)
+    return {"true": names[true], "predicted": names[predicted], "points": int(wrong.max())} if wrong.any() else None
 
 
-def _class_table(metrics: Mapping[str, Any], counts: np.ndarray, names: Sequence[str]) -> str:
-    details = metrics.get("details") or {}
-    extra = [key for key in _CLASS_SCORES if key in details]
-    rows = []
+def object_totals(details: Mapping[str, Any]) -> dict[str, int]:
+    return {kind: sum(details[kind].values()) for kind in (*_OBJECT_ERRORS, "merged_into") if kind in details}
+
+
+def worst_scenes(scenes: Mapping[str, Mapping[str, Any]]) -> tuple[str, list[str]]:
+    """The score that ranks scenes, and the names of the worst."""
+    key = "pq" if any(scores.get("pq") is not None for scores in scenes.values()) else "miou"
+    ranked = sorted((scores[key], name) for name, scores in scenes.items() if scores.get(key) is not None)
+    return key, [name for _, name in ranked[:WORST_SCENES]]
+
+
+def _describe_objects(totals: Mapping[str, Any]) -> str:
+    into = {"merged": f" into {totals.get('merged_into')}"}
+    return ", ".join(f"{totals[kind]:,} {kind}{into.get(kind, '')}" for kind in _OBJECT_ERRORS if totals.get(kind))
+
+
+def _describe_confusion(confusion: Mapping[str, Any]) -> str:
+    return f"{confusion['true']} taken for {confusion['predicted']} ({confusion['points']:,} points)"
+
+
+def _class_table(iou: Mapping[str, Any], details: Mapping[str, Any], names: Sequence[str]) -> Table:
+    counts, extra, rows = details["confusion"], [key for key in details if key.startswith("class_")], []
+    extra = [key for key in extra if key in CLASS_HEADINGS]
     for index, name in enumerate(names):
         hits, true, predicted = counts[index, index], counts[index].sum(), counts[:, index].sum()
         scores = [hits / predicted if predicted else None, hits / true if true else None]
         scores += [details[key].get(name) for key in extra]
-        cells = [f"{true:,}", _bar(metrics["iou"].get(name), distinct_colour(index)), *map(_percent, scores)]
-        rows.append(_row(name, cells))
-    return _table(["Class", "Points", "IoU", "Precision", "Recall", *(_CLASS_SCORES[key] for key in extra)], rows)
+        colour = class_colour(details.get("codes", {}).get(name, index))
+        rows.append([name, _bar(iou.get(name), colour), *map(percent, scores), f"{true:,}"])
+    headings = ["Class", "IoU", "Precision", "Recall", *(CLASS_HEADINGS[key] for key in extra), "Points"]
+    return Table("Classes", "Scores in percent.", headings, rows)
 
 
-def _confusion_table(counts: np.ndarray, names: Sequence[str]) -> str:
+def _object_table(details: Mapping[str, Any], names: Sequence[str]) -> Table:
+    counts = {name: [details.get(kind, {}).get(name, 0) for kind in _OBJECT_ERRORS] for name in names}
+    rows = [[name, *(f"{count:,}" for count in own)] for name, own in counts.items() if any(own)]
+    return Table("Object errors", _OBJECT_CAPTION, ["Class", *map(str.capitalize, _OBJECT_ERRORS)], rows)
+
+
+def _confusion_table(counts: np.ndarray, names: Sequence[str]) -> Table:
+    def cell(true: int, predicted: int) -> Html:
+        count, kind = counts[true, predicted], "hit" if true == predicted else "miss"
+        share = count / max(counts[true].sum(), 1)
+        text = percent(share) if share >= 0.0005 else "&lt;0.1"
+        shaded = f'<span class="{kind}" style="--share:{share**0.5:.2f}" title="{count:,} points">{text}</span>'
+        return Html(shaded if count else "")
+
     columns = [*names, "unlabelled"] if counts[:, len(names) :].any() else list(names)
-    rows = []
-    for index, name in enumerate(names):
-        cells = []
-        for column, count in enumerate(counts[index, : len(columns)]):
-            share = count / max(counts[index].sum(), 1)
-            kind = "hit" if column == index else "miss"
-            shaded = (
-                f'<td class="{kind}" style="--share:{share**0.5:.2f}" title="{count:,} points">{_percent(share)}</td>'
-            )
-            cells.append(shaded if count else "<td></td>")
-        rows.append(f"<tr><th>{escape(name)}</th>{''.join(cells)}</tr>")
-    return _table(["", *columns], rows, "matrix wide" if len(columns) > 8 else "matrix")
+    rows = [[name, *(cell(true, column) for column in range(len(columns)))] for true, name in enumerate(names)]
+    caption = "Rows are true classes and columns predictions, in percent of the row."
+    return Table("Confusion matrix", caption, ["", *columns], rows, "matrix wide" if len(columns) > 8 else "matrix")
 
 
-def _worst_scenes(scenes: Mapping[str, Mapping[str, Any]]) -> str:
-    key = "pq" if any(scores.get("pq") is not None for scores in scenes.values()) else "miou"
-    scored = [name for name, scores in scenes.items() if scores.get(key) is not None]
-    worst = sorted(scored, key=lambda name: scenes[name][key])[:_WORST_SCENES]
-    if not worst:
-        return _section("Worst scenes", "No scene has labels.", "")
-    others = [other for other in ("miou", "oa", "ap", "object_f1") if other != key and other in scenes[worst[0]]]
+def _worst_scenes(scenes: Mapping[str, Mapping[str, Any]], about: Mapping[str, Mapping[str, Any]]) -> Table:
+    key, worst = worst_scenes(scenes)
+    others = [other for other in ("miou", "object_f1") if other != key and worst and other in scenes[worst[0]]]
     rows = []
     for name in worst:
-        scores = scenes[name]
-        ious = {label: iou for label, iou in scores.get("iou", {}).items() if iou is not None}
-        weakest = min(ious, key=ious.__getitem__, default=None)
-        cells = [_bar(scores[key], "#5873d8"), *(_percent(scores.get(other)) for other in others)]
-        rows.append(_row(name, [*cells, "" if weakest is None else f"{escape(weakest)} ({_percent(ious[weakest])})"]))
-    table = _table(
-        ["Scene", SCORE_HEADINGS[key], *(SCORE_HEADINGS[other] for other in others), "Weakest class (IoU)"], rows
-    )
-    return _section("Worst scenes", f"{len(worst)} of {len(scored):,}, lowest {SCORE_HEADINGS[key]} first.", table)
+        scores, facts = scenes[name], about.get(name, {})
+        confusion = facts.get("commonest_confusion")
+        why = "; ".join(filter(None, [_describe_objects(facts), confusion and _describe_confusion(confusion)]))
+        title = link(name, facts["view"]) if "view" in facts else name
+        rows.append([title, _bar(scores[key], "#5873d8"), why, *(percent(scores[other]) for other in others)])
+    caption = f"{len(worst)} of {len(scenes):,}, lowest {heading(key)} first."
+    caption += " A name opens the scene in 3D, with its errors showing." * any("view" in f for f in about.values())
+    return Table("Worst scenes", caption, ["Scene", heading(key), "Why", *map(heading, others)], rows, "worst")
 
 
-def _section(title: str, caption: str, content: str) -> str:
-    return f'<section><h2>{title}</h2><p>{caption}</p><div class="scroll">{content}</div></section>'
-
-
-def _table(headings: Iterable[str], rows: Iterable[str], kind: str = "") -> str:
-    head = "".join(f"<th><span>{escape(heading)}</span></th>" for heading in headings)
-    return f'<table class="{kind}"><thead><tr>{head}</tr></thead><tbody>{"".join(rows)}</tbody></table>'
-
-
-def _row(name: str, cells: Iterable[str]) -> str:
-    """`name` is text, the cells are HTML."""
-    return f"<tr><th>{escape(name)}</th>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
-
-
-def _bar(value: float | None, colour: str) -> str:
+def _bar(value: float | None, colour: str) -> Html:
     style = f"width:{100 * (value or 0):.1f}%;background:{colour}"
-    return f'<span class="bar"><i style="{style}"></i></span><b>{_percent(value)}</b>'
-
-
-def _percent(value: float | None) -> str:
-    return "\u2013" if value is None else f"{100 * value:.1f}"
+    return Html(f'<span class="bar"><i style="{style}"></i></span><b>{percent(value)}</b>')
