@@ -1,4 +1,4 @@
-"""What the fuzzer starts from, and what must hold for any bytes: a file is refused by name, or read and copied whole."""
+"""The fuzzer's seeds, and what must hold for any bytes: a file is refused by name, or read and copied whole."""
 
 import struct
 from pathlib import Path

@@ -51,7 +51,7 @@ class E57Reader(CloudReader):
     def __init__(self, file: SourceFile) -> None:
         super().__init__(file)
         if libe57 is None:
-            raise InputError("E57 files need the package pye57. Install it with: pip install pye57")
+            raise InputError("E57 files need the package pye57. Install it with: pip install 'stratformer[e57]'")
         with self._open() as image:
             root, self._scans = image.root(), [_describe(node) for node in _scan_nodes(image)]
             self._photos = len(root["images2D"]) if root.isDefined("images2D") else 0

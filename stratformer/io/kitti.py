@@ -52,17 +52,19 @@ class KittiReader(CloudReader):
 def _repeats_every(width: int, values: np.ndarray) -> bool:
     """Whether the rows of four differ by their place in a cycle that rows of `width` would cause.
 
-    That is an analysis of variance on ranks. A regular scan pattern can give a true KITTI file such a cycle too, so
-    the other width must also explain the values better than four does.
+    That is an analysis of variance on ranks. Lasers that fire in turn give a true KITTI file such a cycle too, but
+    mostly in z. So it must show in x and y, and the other width must explain the values better than four does.
     """
     ranks = np.unique(values.view("<i4"), return_inverse=True)[1].astype(np.float64)
     cycle = math.lcm(4, width)
     table = ranks[: len(ranks) // cycle * cycle].reshape(-1, cycle)
     if len(table) < 4:
         return False
-    within, by_four, by_width = (table.reshape(-1, columns).var(axis=0).mean() for columns in (cycle, 4, width))
-    expected = within * (cycle - 4) / table.size  # what chance alone would explain
-    return bool(by_four - within > 5 * expected + 0.01 * within and by_width - within < (by_four - within) / 2)
+    within = table.var(axis=0).reshape(-1, 4).mean(axis=0)
+    by_four, by_width = table.reshape(-1, 4).var(axis=0), table.reshape(-1, width).var(axis=0)
+    least = 5 / len(table) + (0.01 if width % 4 else 1.0)  # the first term is well above chance
+    shows = by_four[:2].sum() > (1 + least) * within[:2].sum()
+    return bool(shows and by_width.mean() < (by_four.mean() + within.mean()) / 2)
 
 
 def write_kitti(stream: BinaryIO, _source: CloudReader, chunks: Iterator[PointCloud]) -> None:

@@ -110,7 +110,7 @@ def _unpacked(packed: bytes, size: int) -> bytes:
         import lzf
     except ImportError:
         raise InputError(
-            "compressed PCD needs the package python-lzf. Install it with: pip install python-lzf"
+            "compressed PCD needs the package python-lzf. Install it with: pip install 'stratformer[lzf]'"
         ) from None
     with suppress(ValueError):
         if size <= _MAX_LZF_RATIO * len(packed) and len(data := lzf.decompress(packed, size) or b"") == size:

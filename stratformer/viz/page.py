@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from stratformer._files import atomic_path
-from stratformer.viz.palette import class_colour
 
 # The browser itself then refuses any request, so a page cannot come to depend on the network.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:"
@@ -48,6 +47,3 @@ def write_page(path: str | os.PathLike[str], title: str, style: str | tuple[str,
     )
     with atomic_path(path) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")  # a file name need not be valid Unicode
-
-
-distinct_colour = class_colour

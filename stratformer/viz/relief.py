@@ -1,4 +1,4 @@
-"""Shaded terrain for the check page: a small picture of each tile, so that far-flung tiles cost no more than a block."""
+"""Shaded terrain for the check page: a small picture of each tile, so that the gaps between tiles cost nothing."""
 
 from __future__ import annotations
 

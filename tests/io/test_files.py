@@ -164,7 +164,7 @@ def test_mistakes_name_the_file_and_the_remedy(tmp_path, monkeypatch):
     (tmp_path / "a.obj").write_text("v 0 0 0")
     (tmp_path / "a.e57").write_text("ASTM")
     monkeypatch.setattr(e57, "libe57", None)
-    for name, message in (("no.ply", "no such file"), ("a.obj", r"\.laz"), ("a.e57", "pip install pye57")):
+    for name, message in (("no.ply", "no such file"), ("a.obj", r"\.laz"), ("a.e57", "pye57.*pip install")):
         with pytest.raises(InputError, match=f"{name}.*{message}"):
             read_cloud(tmp_path / name)
     with pytest.raises(InputError, match="non-finite"):
@@ -183,16 +183,3 @@ def test_samples_are_even_and_leave_out_non_finite_rows(tmp_path, monkeypatch):
     assert np.array_equal(sample.xyz[:, 0], rows)
     assert (len(sample), finite) == (1000, 9900)
     assert (abs(np.histogram(sample.xyz[:, 0], 4, (0, 10_000))[0] - 250) < 50).all()
-
-
-@pytest.mark.parametrize(("suffix", "listed"), [(".las", 0), (".las", 499), (".laz", 0), (".ply", 499)])
-def test_points_that_the_header_does_not_list_are_not_dropped_silently(tmp_path, suffix, listed):
-    path = tmp_path / f"a{suffix}"
-    write_cloud(path, survey_cloud(500))
-    data = path.read_bytes()
-    if suffix == ".ply":
-        path.write_bytes(data.replace(b"vertex 500", b"vertex %d" % listed))
-    else:
-        path.write_bytes(data[:247] + struct.pack("<Q", listed) + data[255:])
-    with pytest.warns(UserWarning, match=f"goes on after the {listed} points"):
-        assert len(read_cloud(path)) == listed

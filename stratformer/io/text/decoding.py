@@ -9,7 +9,7 @@ from stratformer.errors import InputError
 from stratformer.io.lines import line_blocks
 from stratformer.io.source import SourceFile
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
+_NARROW, _WIDE = ["utf_8", "cp1252", "latin_1"], ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 _PAGE, _ENOUGH = 1 << 12, 1 << 20
 _OPEN_QUOTE = re.compile(r'(?:^|[,;|\t]) *"(?:[^"]|"")*\Z')
 _BETWEEN_NUMBERS = re.compile(r"[0-9][,;|\t] *-?[0-9]")
@@ -25,10 +25,11 @@ def encoding_of(file: SourceFile) -> str:
         while (page := stream.read(_PAGE)) and not (len(telling) > _ENOUGH and telling[-1] < 128):
             if not telling or not page.isascii():
                 telling += page
-    # Columns of numbers are neither tidy prose nor a language, so those two tests are off.
-    match = from_bytes(telling, cp_isolation=_ENCODINGS, threshold=100, language_threshold=2).best()
+    # Columns of numbers are neither tidy prose nor a language, so those two tests are off. Digits in UTF-16 have a 0.
+    candidates = _WIDE if 0 in telling else _NARROW
+    match = from_bytes(telling, cp_isolation=candidates, threshold=100, language_threshold=2).best()
     if match is None:
-        raise InputError("it is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8.")
+        raise InputError("it holds binary data, not text. Is its extension right?")
     return "utf_8_sig" if match.encoding == "utf_8" and match.bom else match.encoding
 
 

@@ -28,7 +28,9 @@ def detect_layout(sample: Sequence[Line], given: Sequence[str] | None) -> Layout
     content = [line for line in sample if not layout.is_comment(line[1])]
     if layout.header:
         after = [line for line in content if line[0] > layout.header_line]
-        rows = [line for line in after if layout.count_numbers(line[1]) or _lacks_coordinates(line[1], layout)]
+        rows = [line for line in after if _is_row(line[1], layout)]
+        if len(after) > 1 and not rows:
+            return replace(layout, width=0)
         layout = replace(layout, first_line=rows[0][0] if rows else sample[-1][0] + 1)
     else:
         rows = [line for line in content if layout.count_numbers(line[1]) >= 3]
@@ -39,9 +41,13 @@ def detect_layout(sample: Sequence[Line], given: Sequence[str] | None) -> Layout
     return layout
 
 
-def _lacks_coordinates(text: str, layout: Layout) -> bool:
-    """A point that was not measured has gaps where a row of units has words."""
-    return layout.has_coordinates(text) and not layout.count_numbers(text)
+def _is_row(text: str, layout: Layout) -> bool:
+    """A row of units has words or dashes for x, y and z. A point has digits, however damaged, or gaps."""
+    cells = layout.cells(text)
+    coordinates = [cells[axis] for axis in layout.axes if axis < len(cells)]
+    if layout.count_numbers(text) or any(re.match(r"\W?\d", cell) for cell in coordinates):
+        return True
+    return layout.has_coordinates(text) and "-" not in coordinates
 
 
 def _detect_marks(sample: Sequence[Line]) -> Layout:

@@ -27,6 +27,8 @@ _NUMBER_STARTS = frozenset("-0123456789")
 _NOT_IN_NUMBERS = re.compile(r"[^0-9eE.+-]")
 _LONGEST_FIXED_TEXT = 64  # NumPy pads every cell to the longest
 _GUESSED_COLUMNS = 10
+_TOTAL = re.compile(r"\b(total|sum|summe|somme)\b", re.IGNORECASE)
+_CHANCE_SUM_ROWS = 20  # among so few, a real point may be the sum of the others, as a cube's far corner
 
 
 class TextReader(CloudReader):
@@ -127,8 +129,9 @@ class TextReader(CloudReader):
         Returns:
             Rows from which to guess what the columns are: the first ones, and the extremes of the others.
         """
-        self.num_points, counts = 0, True
+        self.num_points, counts, sums = 0, True, np.zeros(3)
         self._texts: set[int] = set()
+        last: Line | None = None
         typical = [np.empty(0)] * self.layout.width
         for batch in self._batches():
             table = self._parse(batch, self._texts)
@@ -146,6 +149,13 @@ class TextReader(CloudReader):
                 for at, values in enumerate(table):
                     typical[at] = values if at in self._texts else np.append(typical[at], values[rows])
             self.num_points += len(batch)
+            if not self._texts & set(self.layout.axes) and max(self.layout.axes) < len(table):
+                xyz = np.stack([table[axis] for axis in self.layout.axes], axis=1).astype(np.float64)
+                with np.errstate(over="ignore", invalid="ignore"):
+                    sums += np.nansum(xyz, axis=0)
+                    last = batch[-1] if xyz[-1].any() and np.allclose(sums, 2 * xyz[-1], rtol=1e-6, atol=0) else None
+        if last and (self.num_points > _CHANCE_SUM_ROWS or _TOTAL.search(last[1])):
+            raise InputError(f"line {last[0]} holds the sums of the rows above it, so it is no point. Delete it.")
         self._types = [values.dtype for values in typical]
         return [numbering, *typical[1:]] if counts and self.num_points else typical
 
