@@ -2,16 +2,21 @@ defaults:
   - _self_
   - data: folder
   - model: semantic
+  - optimizer: adamw
+  - schedule: one_cycle
   - trainer: cpu
   - logger: wandb
   - callbacks: default
   - experiment: null
 
+config_version: 2
 run_dir: null  # null: a new folder under runs/, named after the experiment
 seed: 0
 resume: false  # continue the run in run_dir
 init_from: null  # a checkpoint to fine-tune
+allow_import: false  # import the classes that init_from names and this config does not
 checkpoint_every_steps: null  # last.ckpt is also written at each validation and on SIGTERM
+checkpoint_every_minutes: 5
 compile: false
 threads: null  # per rank; null: the rank's share of the cores
 
@@ -23,18 +28,15 @@ loader:
   workers: null  # per rank; null: chosen from the cores and the device
   start_method: null  # fork, forkserver or spawn; null: the system's default
 
-optimizer:  # AdamW
+optimizer:  # with the settings of the group's file, such as betas
+  _target_: null  # a torch optimiser of your own
   lr: 0.004  # the peak rate
-  block_lr_scale: 1.0  # factor on the rate inside the backbone's attention blocks
+  block_lr_scale: 1.0  # factor on the rate inside the backbone's blocks
   weight_decay: 0.01
   decay_all: false  # also decay biases, norms and position tables
-  betas: [0.9, 0.999]
 
 schedule:
-  name: one_cycle  # one_cycle, cosine or step
-  warmup: 0.1  # a fraction of the run if below 1, otherwise steps
-  milestones: [0.6, 0.8]  # step: the fractions of the run at which the rate falls
-  gamma: 0.1  # step: the factor by which it falls
+  _target_: null  # a torch scheduler of your own
 
 loss:
   _target_: stratformer.losses.SemanticLoss
@@ -46,7 +48,7 @@ validation:
   every_steps: null  # with every_epochs null too: up to 5 times a run, at least 100 steps apart
   every_epochs: null
   monitor: miou  # the score that picks best.ckpt
-  report: best  # best or last: the checkpoint that metrics.json describes
+  report: null  # best, or last, which writes no best.ckpt; null: last if the val split is a benchmark's test set
   max_points: 5000000  # a larger split is validated on a fixed sample of this size; null: all of it
 
 # Stored in the checkpoint as the defaults of `evaluate` and `predict`. Validation uses them too, in a single pass.
@@ -56,3 +58,4 @@ tiling:
 evaluation:
   protocol: single  # single, tta or voting
   min_instance_points: 100  # smaller objects do not count toward AP
+  metrics: {}  # your own, as NAME: {_target_: ...}

@@ -154,6 +154,7 @@ def _agree_on_an_address(launch: Launch) -> None:
 
 def _collect(answers: list[Any]) -> list[Any]:
     results: dict[Any, Any] = {}
+    stopped = set()
     while waiting := [answer for answer in answers if answer not in results]:
         for answer in wait(waiting):
             try:
@@ -162,8 +163,12 @@ def _collect(answers: list[Any]) -> list[Any]:
                 raise ChildProcessError(
                     f"One of the {len(answers)} processes was killed or crashed. If memory ran out, use fewer devices."
                 ) from None
-            if trace:
+            if trace and isinstance(results[answer], Exception):
                 raise results[answer] from ChildProcessError(trace)
+            if trace:  # by a signal, on which the others may still be acting
+                stopped.add(answer)
+    if stopped:
+        raise results[min(stopped, key=answers.index)]
     return [results[answer] for answer in answers]
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import yaml
 
 from stratformer.cli._hydra import hydra_parser
-from stratformer.cli._messages import plain_warnings
 from stratformer.errors import InputError
 from stratformer.training.config.command import Command
 from stratformer.training.config.overrides import options
@@ -27,7 +26,7 @@ common settings:
   trainer.max_steps=N        shorten or lengthen the run, schedule included
   trainer=gpu                train on a GPU; trainer.devices=N uses several, or N processes on a CPU
   data.batch_points=N        points in a batch: lower it if memory runs out
-  checkpoint_every_steps=N   save last.ckpt this often
+  optimizer=adamw|sgd        or a file of your own, as for model/backbone and schedule, under --config-dir
   resume=true                continue the run in run_dir exactly where it stopped
   init_from=FILE             fine-tune a checkpoint, also on other classes
   logger=wandb|csv|none      W&B is offline unless you are logged in
@@ -49,11 +48,12 @@ def main(argv: list[str]) -> int:
 
 
 def _train(config: dict[str, Any], overrides: list[str], name: str = "run") -> float | None:
-    from stratformer.training.run.fit import train  # here, so that --help and a mistyped override need not load torch
+    from stratformer.training.run.fit import run_on_all_ranks  # here, so that --help needs no torch
 
-    with plain_warnings():
-        train(config, name)
-    return None
+    outcome = run_on_all_ranks(config, name)
+    if outcome.summary:
+        print(f"\n{outcome.summary}")
+    return outcome.scores[config["validation"]["monitor"]]
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,69 +1,133 @@
-"""AdamW with parameter groups, and schedules that are pure functions of the step."""
+"""The optimiser and schedule slots. Both take torch's own interfaces, so any class of `torch.optim` fits."""
 
+import inspect
 import math
-from typing import Any
+from typing import Any, Literal
 
-import torch
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from stratformer.training.settings import OptimizerSettings, ScheduleSettings
+from stratformer.errors import InputError
+from stratformer.models.semantic import SemanticSegmenter
+from stratformer.settings import Fraction, NonNegative, Positive, checked, require
+from stratformer.slots import Slot
+from stratformer.training.settings import Config, GroupSettings, Settings, without
 
-# The one-cycle constants of torch.optim.lr_scheduler.OneCycleLR, which cannot span a run of only a few steps.
-_FIRST_FACTOR = 1 / 25
-_LAST_FACTOR = _FIRST_FACTOR / 1e4
+_OPTIMIZERS = Slot("optimizer", {"adamw": "torch.optim:AdamW", "sgd": "torch.optim:SGD"}, "adamw")
+_SCHEDULES = Slot("schedule", {"builtin": f"{__name__}:Schedule"}, "builtin")
+
+# A `_target_` is laid over the built-in part's settings, which it need not know while they are untouched.
+_UNTOUCHED = {"betas": [0.9, 0.999], "name": "one_cycle", "warmup": 0.1, "milestones": [0.6, 0.8], "gamma": 0.1}
+
 _MOMENTUM_SWING = 0.5  # of 1 - beta1: 0.95 to 0.85 around 0.9
 
 _LONGEST_WARMUP = 1 / 3  # of the run, so that a warm-up given in steps leaves room in a shortened one
 
 
-def build_optimizer(model: nn.Module, settings: OptimizerSettings, fused: bool) -> torch.optim.AdamW:
-    """Group the parameters by whether they lie in an attention block and whether they decay."""
+def build_optimisation(
+    model: SemanticSegmenter, criterion: nn.Module, settings: Settings, total_steps: int, fused: bool
+) -> tuple[Optimizer, LRScheduler]:
+    """The optimiser over the model's and the loss's parameters, and the schedule to advance after each of its steps."""
+    section = without(GroupSettings, settings.config["optimizer"])
+    if fused and section.get("_target_") is None and section.get("kind", "adamw") == "adamw":
+        section.setdefault("fused", True)
+    groups = _parameter_groups(model, criterion, settings.groups)
+    optimizer = _build(_OPTIMIZERS, section, groups, lr=settings.groups.lr)
+    schedule = _build(_SCHEDULES, settings.config["schedule"], optimizer, total_steps=total_steps)
+    require(
+        isinstance(schedule, LRScheduler) and not isinstance(schedule, ReduceLROnPlateau),
+        f"A schedule is an LRScheduler that follows the step, which {type(schedule).__name__} is not. "
+        "For one that follows a score, override configure_optimizers in a module._target_ of your own.",
+    )
+    return optimizer, schedule
+
+
+def _parameter_groups(model: SemanticSegmenter, criterion: nn.Module, settings: GroupSettings) -> list[dict[str, Any]]:
+    """By whether they lie in the backbone's blocks and whether they decay. The loss's come last and never decay."""
+    in_blocks, undecayed = model.block_parameters(), model.undecayed_parameters()
     groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            in_block = name.startswith("backbone.") and ".blocks." in name
-            decays = settings.decay_all or (parameter.ndim > 1 and not name.endswith("_table"))
-            groups.setdefault((in_block, decays), []).append(parameter)
-    described: list[dict[str, Any]] = [
+            groups.setdefault((name in in_blocks, settings.decay_all or name not in undecayed), []).append(parameter)
+    of_the_loss = (False, False), [parameter for parameter in criterion.parameters() if parameter.requires_grad]
+    return [
         {
             "params": parameters,
-            "peak_lr": settings.lr * (settings.block_lr_scale if in_block else 1),
+            "lr": settings.lr * (settings.block_lr_scale if in_block else 1),
             "weight_decay": settings.weight_decay if decays else 0.0,
         }
-        for (in_block, decays), parameters in sorted(groups.items())
+        for (in_block, decays), parameters in (*sorted(groups.items()), of_the_loss)
+        if parameters
     ]
-    return torch.optim.AdamW(described, settings.lr, (settings.betas[0], settings.betas[1]), fused=fused or None)
 
 
-class Schedule:
-    """Sets an optimiser's rates for any step of a run of `total_steps`. It has no state to save or restore."""
+def _build(slot: Slot, section: Config, first: Any, **offered: Any) -> Any:
+    accepted = inspect.signature(slot.locate(section)).parameters
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    offered = {key: value for key, value in offered.items() if key in accepted or (open_ended and key == "lr")}
+    chosen = {key: value for key, value in section.items() if key in accepted or _UNTOUCHED.get(key, ...) != value}
+    try:
+        return slot.build(offered | chosen, first)
+    except InputError:
+        raise
+    except (ValueError, TypeError, IndexError) as error:  # how torch's classes refuse a value
+        raise InputError(f"The {slot.section} settings cannot be used: {error}") from error
 
-    def __init__(self, settings: ScheduleSettings, total_steps: int) -> None:
-        self.settings = settings
-        self.total_steps = total_steps
-        in_steps = settings.warmup >= 1
-        self.warmup = min(settings.warmup, _LONGEST_WARMUP * total_steps) if in_steps else settings.warmup * total_steps
+
+class Schedule(LRScheduler):
+    """The built-in schedules, as pure functions of the step.
+
+    One-cycle is torch's OneCycleLR, which cannot span a run of only a few steps. It runs from the share `first` of the
+    peak rate to the share `last`, and lowers Adam's beta1 as the rate rises.
+    """
+
+    @checked
+    def __init__(
+        self,
+        optimizer: Any,
+        total_steps: int,
+        name: Literal["one_cycle", "cosine", "step"] = "one_cycle",
+        warmup: NonNegative = 0.1,
+        milestones: tuple[Fraction, ...] = (0.6, 0.8),
+        gamma: Positive = 0.1,
+        first: Fraction = 1 / 25,
+        last: Fraction = 1 / 25 / 1e4,
+    ) -> None:
+        self.first, self.last = first, last
+        self.total_steps, self.name, self.milestones, self.gamma = total_steps, name, milestones, gamma
+        self.warmup = min(warmup, _LONGEST_WARMUP * total_steps) if warmup >= 1 else warmup * total_steps
+        super().__init__(optimizer)
 
     def factor(self, step: int) -> float:
         """Return the share of the peak rate at `step`, counted from 0."""
-        if self.settings.name == "one_cycle":
-            floor = _FIRST_FACTOR if step + 1 < self.warmup else _LAST_FACTOR
+        if self.name == "one_cycle":
+            floor = self.first if step + 1 < self.warmup else self.last
             return floor + (1 - floor) * self._cycle(step)
         if step < self.warmup:
             return min((step + 1) / self.warmup, 1.0)
-        if self.settings.name == "cosine":
+        if self.name == "cosine":
             return _cosine_fall((step - self.warmup) / (self.total_steps - self.warmup))
-        passed = sum(step >= round(milestone * self.total_steps) for milestone in self.settings.milestones)
-        return self.settings.gamma**passed
+        return self.gamma ** sum(step >= round(milestone * self.total_steps) for milestone in self.milestones)
 
-    def apply(self, optimizer: torch.optim.Optimizer, step: int) -> None:
-        """Set the rate of each group of `build_optimizer`. One-cycle also lowers the momentum as the rate rises."""
-        beta1, beta2 = optimizer.defaults["betas"]
-        if self.settings.name == "one_cycle":
-            beta1 = max(beta1 + _MOMENTUM_SWING * (1 - beta1) * (1 - 2 * self._cycle(step)), 0.0)
-        for group in optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * self.factor(step)
-            group["betas"] = (beta1, beta2)
+    def get_lr(self) -> list[Any]:
+        step = min(self.last_epoch, self.total_steps - 1)
+        if self.name == "one_cycle" and "betas" in self.optimizer.defaults:
+            beta1, *others = self.optimizer.defaults["betas"]
+            for group in self.optimizer.param_groups:  # as torch's cyclic schedules do, in this same method
+                group["betas"] = (
+                    max(beta1 + _MOMENTUM_SWING * (1 - beta1) * (1 - 2 * self._cycle(step)), 0.0),
+                    *others,
+                )
+        return [peak * self.factor(step) for peak in self.base_lrs]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.last_epoch = state_dict["last_epoch"]
+        for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+            group["lr"] = rate
 
     def _cycle(self, step: int) -> float:
         """Rise from 0 to 1 over the warm-up, then fall to 0 at the last step."""

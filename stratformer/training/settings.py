@@ -1,21 +1,18 @@
-"""The typed sections of a training config. Defaults live in configs/; here values are checked."""
+"""The sections of a training config that the loop itself reads. Defaults live in configs/; here values are checked."""
 
-import math
 import multiprocessing
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, Literal
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from pydantic import BeforeValidator
 
-from stratformer._settings import reject_unknown, require_choice
-from stratformer.errors import InputError
+from stratformer.settings import Count, Fraction, NonNegative, Positive, Whole, reject_unknown, require, settings
 
 Config = Mapping[str, Any]
 """A composed and resolved config in plain containers."""
 
-T = TypeVar("T")
+Text = Annotated[str, BeforeValidator(str)]  # YAML reads a name such as 2024 as a number
 
 _SECTIONS = (
     *("data", "model", "loss", "optimizer", "schedule", "validation"),
@@ -24,178 +21,116 @@ _SECTIONS = (
 _OPTIONAL_SECTIONS = ("instance_loss", "instances", "logger", "callbacks")
 
 
-@dataclass
+@settings()
 class RunSettings:
-    run_dir: str | None
-    seed: int
+    config_version: Literal[2]
+    run_dir: Text | None
+    seed: Whole
     resume: bool
-    init_from: str | None
-    checkpoint_every_steps: int | None
+    init_from: Text | None
+    allow_import: bool
+    checkpoint_every_steps: Count | None
+    checkpoint_every_minutes: Positive | None
     compile: bool
-    threads: int | None
-
-    def __post_init__(self) -> None:
-        expect(0 <= self.seed < 2**32, "seed", self.seed, "in 0..4294967295")
-        _require_positive(self, "", "checkpoint_every_steps", "threads")
+    threads: Count | None
 
 
-@dataclass
+@settings("loader")
 class LoaderSettings:
-    workers: int | None
-    start_method: str | None
-
-    def __post_init__(self) -> None:
-        expect(self.workers is None or self.workers >= 0, "loader.workers", self.workers, "0 or more")
-        if self.start_method is not None:
-            require_choice("loader.start_method", self.start_method, tuple(multiprocessing.get_all_start_methods()))
+    workers: Whole | None
+    start_method: Literal[tuple(multiprocessing.get_all_start_methods())] | None  # type: ignore[valid-type]
 
 
-@dataclass
-class OptimizerSettings:
-    lr: float
-    block_lr_scale: float
-    weight_decay: float
+@settings("optimizer")
+class GroupSettings:
+    """The keys of `optimizer` that shape the parameter groups. The others go to the optimiser's class."""
+
+    lr: NonNegative
+    block_lr_scale: NonNegative
+    weight_decay: NonNegative
     decay_all: bool
-    betas: list[float]
-
-    def __post_init__(self) -> None:
-        for name in ("lr", "block_lr_scale", "weight_decay"):
-            expect(0 <= getattr(self, name) < math.inf, f"optimizer.{name}", getattr(self, name), "0 or more")
-        valid = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
-        expect(valid, "optimizer.betas", self.betas, "two numbers from 0 to below 1")
 
 
-@dataclass
-class ScheduleSettings:
-    name: str
-    warmup: float
-    milestones: list[float]
-    gamma: float
-
-    def __post_init__(self) -> None:
-        require_choice("schedule.name", self.name, ("one_cycle", "cosine", "step"))
-        expect(self.warmup >= 0, "schedule.warmup", self.warmup, "a fraction of the run or a number of steps")
-        fractions = all(0 < milestone <= 1 for milestone in self.milestones)
-        expect(fractions, "schedule.milestones", self.milestones, "fractions of the run, such as [0.6,0.8]")
-        _require_positive(self, "schedule.", "gamma")
-
-
-@dataclass
+@settings("validation")
 class ValidationSettings:
-    every_steps: int | None
-    every_epochs: int | None
+    every_steps: Count | None
+    every_epochs: Count | None
     monitor: str
-    report: str
-    max_points: int | None
-
-    def __post_init__(self) -> None:
-        _require_positive(self, "validation.", "every_steps", "every_epochs", "max_points")
-        require_choice("validation.report", self.report, ("best", "last"))
+    report: Literal["best", "last"] | None
+    max_points: Count | None
 
 
-@dataclass
+@settings("trainer")
 class LoopSettings:
-    """The keys of `trainer` that stratformer acts on itself. The others go to Lightning's Trainer."""
+    """The keys of `trainer` that stratformer translates or acts on itself. The others go to Lightning as they are."""
 
-    max_steps: int | None
-    max_epochs: int | None
-    accumulate_grad_batches: int
-    gradient_clip_val: float | None
-    log_every_n_steps: int
+    accelerator: str
+    devices: Count | list[Whole] | Literal[-1, "auto"] | None
+    num_nodes: Count | None
+    max_steps: Count | Literal[-1] | None
+    max_epochs: Count | Literal[-1] | None
+    accumulate_grad_batches: Count
+    gradient_clip_val: NonNegative | None
     enable_progress_bar: bool
+    strategy: Literal["auto", "ddp", "ddp_find_unused_parameters_true"] = "auto"
+    val_check_interval: Count | Fraction | None = None
+    check_val_every_n_epoch: Count | None = None
 
     def __post_init__(self) -> None:
-        if self.max_steps == -1:  # Lightning's way to say "no limit"
-            self.max_steps = None
-        self.gradient_clip_val = self.gradient_clip_val or None
-        _require_positive(self, "trainer.", *(name for name in _names(type(self)) if name != "enable_progress_bar"))
-        if self.max_steps is None and self.max_epochs is None:
-            raise InputError("The run has no length. Set trainer.max_steps or trainer.max_epochs.")
+        endless = {self.max_steps, self.max_epochs} <= {None, -1}
+        require(not endless, "The run has no length. Set trainer.max_steps or trainer.max_epochs.")
 
 
-@dataclass
+@settings("logger.wandb")
 class WandbSettings:
-    project: str
-    entity: str | None
-    name: str | None
-    group: str | None
-    tags: list[str]
-    mode: str | None
-    panel_scenes: int
-    panel_points: int
-    upload_best: bool
-
-    def __post_init__(self) -> None:
-        if self.mode is not None:
-            require_choice("logger.wandb.mode", self.mode, ("online", "offline"))
-        expect(self.panel_scenes >= 0, "logger.wandb.panel_scenes", self.panel_scenes, "0 or more")
-        _require_positive(self, "logger.wandb.", "panel_points")
+    project: Text | None = None
+    entity: Text | None = None
+    name: Text | None = None
+    group: Text | None = None
+    tags: tuple[Text, ...] = ()
+    mode: Literal["online", "offline"] | None = None
+    panel_scenes: Whole | None = None
+    panel_points: Count = 10_000
+    upload_best: bool = False
 
 
-@dataclass
+@dataclass(frozen=True)
 class Settings:
+    """The checked settings, beside the `config` that they come from."""
+
+    config: Config
     run: RunSettings
     loader: LoaderSettings
-    optimizer: OptimizerSettings
-    schedule: ScheduleSettings
+    groups: GroupSettings
     validation: ValidationSettings
     loop: LoopSettings
     wandb: WandbSettings | None
 
     @classmethod
     def from_config(cls, config: Config) -> "Settings":
-        reject_unknown(config, [*_names(RunSettings), *_SECTIONS, *_OPTIONAL_SECTIONS], "")
-        for name in (*_SECTIONS, *(name for name in _OPTIONAL_SECTIONS if config.get(name))):
-            expect(isinstance(config.get(name), Mapping), name, config.get(name), "a group of settings")
-        # Paths stay away from OmegaConf, which would look for interpolations in them.
-        paths = {name: None if config.get(name) is None else str(config[name]) for name in ("run_dir", "init_from")}
-        run = typed(
-            RunSettings, {name: None if name in paths else config.get(name) for name in _names(RunSettings)}, ""
-        )
-        run.run_dir, run.init_from = paths.values()
-        loader = {key: value for key, value in config["loader"].items() if key != "_target_"}
+        reject_unknown(config, [*_names(RunSettings), *_SECTIONS, *_OPTIONAL_SECTIONS])
+        for name in (*_SECTIONS, *filter(config.get, _OPTIONAL_SECTIONS)):
+            require(isinstance(config.get(name), Mapping), f"{name} is a group of settings, not {config.get(name)!r}.")
         wandb = (config.get("logger") or {}).get("wandb")
+        require(isinstance(wandb, Mapping | None), f"logger.wandb is a group of settings, not {wandb!r}.")
         return cls(
-            run,
-            typed(LoaderSettings, loader, "loader."),
-            typed(OptimizerSettings, config["optimizer"], "optimizer."),
-            typed(ScheduleSettings, config["schedule"], "schedule."),
-            typed(ValidationSettings, config["validation"], "validation."),
-            typed(LoopSettings, {name: config["trainer"].get(name) for name in _names(LoopSettings)}, "trainer."),
-            wandb and typed(WandbSettings, wandb, "logger.wandb."),
+            config,
+            _pick(RunSettings, config),
+            LoaderSettings(**{key: value for key, value in config["loader"].items() if key != "_target_"}),
+            _pick(GroupSettings, config["optimizer"]),
+            ValidationSettings(**config["validation"]),
+            _pick(LoopSettings, config["trainer"]),
+            None if wandb is None or "_target_" in wandb else WandbSettings(**wandb),
         )
 
 
-def lightning_arguments(config: Config) -> dict[str, Any]:
-    """Return the keys of `trainer` that are not `LoopSettings`."""
-    return {key: value for key, value in config["trainer"].items() if key not in _names(LoopSettings)}
+def without(schema: type, section: Config) -> dict[str, Any]:
+    """The entries of `section` that `schema` does not take."""
+    return {key: value for key, value in section.items() if key not in _names(schema)}
 
 
-def typed(schema: type[T], section: Config, prefix: str) -> T:
-    """Convert a config section, whose keys start with `prefix` on the command line, to the dataclass `schema`."""
-    if not isinstance(section, Mapping):
-        raise InputError(f"{prefix[:-1]} is a group of settings. Set one of them, such as {prefix}{_names(schema)[0]}.")
-    reject_unknown(section, _names(schema), prefix)
-    node = OmegaConf.structured(schema)
-    for key, value in section.items():
-        try:
-            node[key] = value
-        except OmegaConfBaseException as error:
-            raise InputError(f"{prefix}{key}={value} cannot be used: {str(error).splitlines()[0]}.") from error
-    if missing := OmegaConf.missing_keys(node):
-        raise InputError(f"The setting {prefix}{min(missing)} is missing.")
-    return schema(**cast(dict[str, Any], OmegaConf.to_container(node)))
-
-
-def expect(valid: bool, key: str, value: object, expected: str) -> None:
-    if not valid:
-        raise InputError(f"{key} must be {expected}, not {value}.")
-
-
-def _require_positive(settings: object, prefix: str, *names: str) -> None:
-    for name in names:
-        value = getattr(settings, name)
-        expect(value is None or value > 0, prefix + name, value, "above 0")
+def _pick(schema: Any, section: Config) -> Any:
+    return schema(**{key: value for key, value in section.items() if key in _names(schema)})
 
 
 def _names(schema: Any) -> list[str]:

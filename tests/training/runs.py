@@ -168,14 +168,16 @@ class Watch(Callback):
         Watch.steps = []
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
-        Watch.steps.append({"batches": batch, "before": _copy(pl_module.model.state_dict())})
+        Watch.steps.append(
+            {"batches": batch, "epoch": trainer.current_epoch, "before": _copy(pl_module.model.state_dict())}
+        )
 
     def on_before_optimizer_step(self, trainer, pl_module, optimizer):
         gradients = {name: p.grad for name, p in pl_module.model.named_parameters() if p.grad is not None}
         Watch.steps[-1] |= {"gradients": _copy(gradients), "lr": optimizer.param_groups[0]["lr"]}
 
     def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
-        Watch.steps[-1] |= {"outputs": outputs, "after": _copy(pl_module.model.state_dict())}
+        Watch.steps[-1] |= {"outputs": pl_module.figures | outputs, "after": _copy(pl_module.model.state_dict())}
 
 
 class MeasureMemory(Callback):

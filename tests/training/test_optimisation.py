@@ -1,28 +1,26 @@
 import pytest
 import torch
 
-from stratformer.models.semantic import SemanticSegmenter
-from stratformer.training.optimisation import Schedule, build_optimizer
-from stratformer.training.settings import OptimizerSettings, ScheduleSettings
+from stratformer.training.optimisation import Schedule
+from tests.training.runs import SEMANTIC, Crash, Watch, load, same_weights, train, with_callback
+
+
+def adam():
+    return torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))], lr=0.01)
 
 
 def schedule(name, total, warmup=0.0):
-    return Schedule(ScheduleSettings(name, warmup, [0.6, 0.8], 0.1), total)
-
-
-def optimizer_of(model, decay_all=False):
-    return build_optimizer(model, OptimizerSettings(0.01, 0.1, 0.05, decay_all, [0.9, 0.999]), fused=True)
+    return Schedule(adam(), total, name, warmup)
 
 
 def test_one_cycle_has_torchs_rates_and_momenta():
-    ours, theirs = (optimizer_of(torch.nn.Linear(2, 2, bias=False)) for _ in range(2))
-    reference = torch.optim.lr_scheduler.OneCycleLR(theirs, max_lr=0.01, total_steps=50, pct_start=0.3)
-    for step in range(50):
-        schedule("one_cycle", 50, 0.3).apply(ours, step)
+    ours, theirs = schedule("one_cycle", 50, 0.3), torch.optim.lr_scheduler.OneCycleLR(adam(), 0.01, 50, pct_start=0.3)
+    for _ in range(50):
         for key in ("lr", "betas"):
-            assert ours.param_groups[0][key] == pytest.approx(theirs.param_groups[0][key])
-        theirs.step()
-        reference.step()
+            assert ours.optimizer.param_groups[0][key] == pytest.approx(theirs.optimizer.param_groups[0][key])
+        for each in (ours, theirs):
+            each.optimizer.step()
+            each.step()
 
 
 def test_the_step_schedule_warms_up_then_falls_at_its_milestones():
@@ -43,14 +41,65 @@ def test_a_run_of_any_length_gets_near_the_peak_rate(name, warmup):
 
 
 @pytest.mark.parametrize("decay_all", [False, True])
-def test_groups_lower_the_rate_in_blocks_and_spare_norms_and_tables_the_decay(decay_all):
-    model = SemanticSegmenter(3, 2, {"voxel_size": 0.1, "channels": [16, 16], "depths": [1, 1], "heads": [1, 1]})
-    optimizer = optimizer_of(model, decay_all)
-    schedule("step", 10).apply(optimizer, 0)
-    groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
-    blocks = [module for module in model.modules() if type(module).__name__.endswith("Block")]
-    in_blocks = {p for block in blocks if hasattr(block, "attention") for p in block.parameters()}
-    assert in_blocks and set(groups) == set(model.parameters())
-    for parameter, group in groups.items():
-        assert group["lr"] == pytest.approx(0.001 if parameter in in_blocks else 0.01)
-        assert group["weight_decay"] == (0.05 if decay_all or parameter.ndim in (2, 3) else 0)
+def test_groups_lower_the_rate_in_blocks_and_spare_norms_and_tables_the_decay(tmp_path, decay_all):
+    chosen = ["optimizer=sgd", "optimizer.momentum=0.8", "optimizer.block_lr_scale=0.1", "trainer.max_steps=1"]
+    assert train(tmp_path, *SEMANTIC, *chosen, f"optimizer.decay_all={decay_all}") == 0
+    (state,) = load(tmp_path)["optimizer_states"]
+    assert sorted({group["initial_lr"] for group in state["param_groups"]}) == pytest.approx([0.0004, 0.004])
+    for group in state["param_groups"]:
+        axes = {state["state"][index]["momentum_buffer"].ndim for index in group["params"]}
+        assert group["momentum"] == 0.8
+        assert {0.01 if decay_all or count in (2, 3) else 0 for count in axes} == {group["weight_decay"]}
+
+
+OWN_PARTS = """
+import torch
+
+class Sign(torch.optim.Optimizer):
+    def __init__(self, params, lr, scale):
+        super().__init__(params, {"lr": lr, "scale": scale})
+
+    def step(self, closure):
+        closure()
+        for group in self.param_groups:
+            for weight in group["params"]:
+                weight.data -= group["lr"] * group["scale"] * weight.grad.sign()
+
+class Linear(torch.optim.lr_scheduler.LambdaLR):
+    def __init__(self, optimizer, total_steps, floor):
+        super().__init__(optimizer, lambda step: max(1 - step / total_steps, floor))
+
+class Tempered(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sharpness = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, logits, batch):
+        return torch.nn.functional.cross_entropy(logits * self.sharpness, batch.labels, ignore_index=-1)
+"""
+
+
+def test_an_optimiser_a_schedule_and_a_loss_with_parameters_of_ones_own_train_and_resume(tmp_path):
+    (tmp_path / "own_optimisation.py").write_text(OWN_PARTS)
+    for group, text in (("optimizer", "Sign\nscale: 2"), ("schedule", "Linear\nfloor: 0.5")):
+        (tmp_path / group).mkdir()
+        (tmp_path / group / "mine.yaml").write_text(f"_target_: own_optimisation.{text}")
+    run = [*SEMANTIC, "--config-dir", str(tmp_path), "optimizer=mine", "schedule=mine", "checkpoint_every_steps=1"]
+    run += ["loss._target_=own_optimisation.Tempered"]
+    assert train(tmp_path / "whole", *run, *with_callback("Watch")) == 0
+    assert [step["lr"] for step in Watch.steps] == pytest.approx([0.004, 0.004 * 2 / 3, 0.002])
+    moved = Watch.steps[0]["after"]["head.3.bias"] - Watch.steps[0]["before"]["head.3.bias"]
+    assert moved.abs().tolist() == pytest.approx([0.008] * 5, rel=1e-3)
+    (sharpness,) = [value for name, value in load(tmp_path / "whole")["state_dict"].items() if "sharpness" in name]
+    assert sharpness != 1
+    with pytest.raises(Crash):
+        train(tmp_path / "broken", *run, *with_callback("CrashAt", step=2))
+    assert train(tmp_path / "broken", *run, "resume=true") == 0
+    assert same_weights(load(tmp_path / "broken"), load(tmp_path / "whole"))
+
+
+def test_torchs_classes_need_no_file(tmp_path):
+    chosen = ["optimizer._target_=torch.optim.RMSprop", "schedule._target_=torch.optim.lr_scheduler.ExponentialLR"]
+    assert train(tmp_path, *SEMANTIC, *chosen, "schedule.gamma=0.5", *with_callback("Watch")) == 0
+    assert [step["lr"] for step in Watch.steps] == pytest.approx([0.004, 0.002, 0.001])
+    assert "square_avg" in load(tmp_path)["optimizer_states"][0]["state"][0]

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from stratformer.cli.main import main
-from stratformer.training.ranks import launched_layout
 from tests.training.runs import (
     FOUR_UNEQUAL_SCENES,
     Watch,
@@ -89,15 +88,8 @@ def test_a_rank_without_instances_labels_finite_values_or_val_scenes_stalls_nobo
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_the_command_starts_its_own_ranks_and_a_signal_to_one_stops_both(runs, tmp_path):
     command = arguments(tmp_path, *LONG, "trainer.devices=2", *with_callback("SignalAt", step=3, rank=1))
-    status, output = run_process("-m", "stratformer", *command)
+    batch_script = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+    status, output = run_process("-m", "stratformer", *command, **batch_script)
     assert status == 128 + signal.SIGTERM and "Traceback" not in output, output
     weights = {name.removeprefix("model."): tensor for name, tensor in load(tmp_path)["state_dict"].items()}
     torch.testing.assert_close(weights, steps_of_ranks(runs / "whole")[0][3]["after"], rtol=0, atol=0)
-
-
-def test_the_layout_comes_from_srun_and_must_match_the_settings(monkeypatch, tmp_path, capsys):
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
-    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
-    assert launched_layout() == (4, 2)
-    assert train(tmp_path, "trainer.devices=1", "trainer.num_nodes=1") == 2
-    assert "4 process(es) on each of 2 node(s)" in capsys.readouterr().err

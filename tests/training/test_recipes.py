@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from omegaconf import OmegaConf
 
-from stratformer.cli._hydra import compose, options
 from stratformer.cli.main import main
 from stratformer.data.setup import DataSetup
 from stratformer.io import write_cloud
 from stratformer.structures.cloud import PointCloud
+from stratformer.training.config.command import compose
+from stratformer.training.config.overrides import options
 from stratformer.training.run.build import build_checkpoint
 from tests.data.benchmarks.miniatures import S3DIS_LAYOUTS, SCANNET_LAYOUTS, Scan
 from tests.models.golden import Golden
@@ -25,7 +25,7 @@ TWO_LEVELS = ["model.backbone.channels=[16,16]", "model.backbone.depths=[1,1]", 
 
 
 def config_of(experiment, *overrides):
-    return OmegaConf.to_container(compose("train", [f"experiment={experiment}", *overrides]), resolve=True)
+    return compose("train", [f"experiment={experiment}", *overrides])
 
 
 def write_folder(root, data):

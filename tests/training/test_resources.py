@@ -1,6 +1,6 @@
 import pytest
 
-from stratformer.training.run.resources import cores_per_rank, default_threads, default_workers
+from stratformer.training.run.resources import default_threads, default_workers
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
@@ -9,7 +9,3 @@ def test_threads_and_workers_share_the_cores(monkeypatch, cores, on_gpu):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     workers, threads = default_workers(cores, on_gpu), default_threads(cores, on_gpu)
     assert workers + threads == cores and (workers > 0) == (on_gpu or cores > 2)
-
-
-def test_every_rank_gets_a_core():
-    assert cores_per_rank(10_000) == 1

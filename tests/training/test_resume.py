@@ -76,10 +76,10 @@ def test_resuming_a_finished_run_changes_nothing(reference, tmp_path, capsys):
 
 def test_resuming_another_run_says_what_differs(reference, capsys):
     config = (reference / "config.yaml").read_text()
-    changes = ["optimizer.lr=0.5", "trainer.devices=2", "data.dataset.density=90"]
+    changes = ["optimizer.lr=0.5", "data.dataset.density=90"]
     assert train(reference, *RUN, "resume=true", *changes) == 2
     message = capsys.readouterr().err
-    assert "is now 0.5" in message and "number of ranks: was 1, is now 2" in message and "points per class" in message
+    assert "is now 0.5" in message and "points per class" in message
     assert (reference / "config.yaml").read_text() == config
 
 

@@ -105,7 +105,8 @@ def test_metrics_describe_the_reported_checkpoint(tmp_path, monkeypatch, report,
         train(tmp_path, *SEMANTIC, "validation.every_steps=1", f"validation.report={report}", *with_callback("Watch"))
         == 0
     )
-    assert (load(tmp_path, "best")["global_step"], load(tmp_path, "last")["global_step"]) == (1, 3)
+    assert load(tmp_path, report)["global_step"] == step and load(tmp_path, "last")["global_step"] == 3
+    assert (tmp_path / "checkpoints/best.ckpt").exists() == (report == "best")
     assert metrics(tmp_path)["miou"] == 1 / step and metrics(tmp_path)["checkpoint"].endswith(f"{report}.ckpt")
 
 
@@ -121,14 +122,6 @@ def test_epochs_set_the_length_and_the_schedule_spans_it(tmp_path):
     names = [name for step in Watch.steps for batch in step["batches"] for name in batch.names]
     assert len(set(names)) == 4 and sorted(names[: len(names) // 2]) == sorted(names[len(names) // 2 :])
     assert Watch.steps[-1]["lr"] < 1e-4 * max(step["lr"] for step in Watch.steps)
-
-
-def test_lightnings_early_stopping_ends_a_run_with_its_files(tmp_path):
-    stop = with_callback(
-        "lightning.pytorch.callbacks.EarlyStopping", monitor="val/miou", mode="max", stopping_threshold=-1
-    )
-    assert train(tmp_path, *SEMANTIC, "trainer.max_steps=9", "validation.every_steps=2", *stop) == 0
-    assert load(tmp_path)["global_step"] == 2 and metrics(tmp_path)["miou"] is not None
 
 
 @pytest.mark.slow
@@ -165,21 +158,28 @@ def test_mixed_precision_follows_full_precision(tmp_path):
         (["+optimiser.lr=0.1"], "Did you mean 'optimizer'"),
         (["+schedule.warm_up=3"], "Did you mean 'schedule.warmup'"),
         (["+loss.smoothing=0.1"], "loss.label_smoothing"),
-        (["loss.lovasz_weight=high"], "loss.lovasz_weight must be a number"),
+        (["loss.lovasz_weight=high"], "loss.lovasz_weight"),
         (["experiment=demmo"], "Did you mean 'demo'"),
         (["experiment=missing.yaml"], "missing.yaml does not exist"),
         (["logger=cvs"], "csv"),
         (["seed=1,2"], "--multirun"),
         (["seed=(1"], "Cannot read 'seed=(1'"),
         (["seed=${nothing}"], "nothing"),
-        (["optimizer=sgd"], "optimizer"),
+        (["optimizer=adam"], "adamw, sgd"),
+        (["optimizer.betas=[2,3]"], "beta"),
+        (["optimizer=sgd", "+optimizer.momentm=1"], "optimizer.momentum"),
+        (["hydra/launcher=basic"], "--multirun"),
+        (["hydra.run.dir=elsewhere"], "Give one of them"),
+        (["trainer.num_nodes=2"], "srun"),
+        (["+model.freeze=backbone"], "init_from"),
+        (with_callback("lightning.pytorch.callbacks.StochasticWeightAveraging", swa_lrs=0.1), "EMAWeightAveraging"),
         (["stray"], "KEY=VALUE"),
-        (["trainer.max_steps=many"], "trainer.max_steps=many"),
-        (["trainer.max_steps=0"], "trainer.max_steps must be above 0"),
+        (["trainer.max_steps=many"], "trainer.max_steps='many'"),
+        (["trainer.max_steps=0"], "trainer.max_steps=0"),
         (["trainer.precision=bf16-true"], "trainer.precision"),
         (["trainer.sync_batchnorm=true"], "needs GPUs"),
-        (["+trainer.val_check_interval=5"], "validation.every_steps"),
-        (["schedule.name=linear"], "one_cycle, cosine, step"),
+        (["+trainer.limit_val_batches=0"], "validation.max_points"),
+        (["schedule.name=linear"], "'one_cycle', 'cosine' or 'step'"),
         (["loss.class_weights=[1,2]"], "floor, wall"),
         (["+loss.class_weights={flor:2}"], "floor"),
         (["model=semantic", "validation.monitor=ap"], "validation.monitor"),

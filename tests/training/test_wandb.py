@@ -12,6 +12,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from stratformer.cli.main import main
 from stratformer.training.run import wandb_run
+from stratformer.training.settings import WandbSettings
 from tests.training.runs import SEMANTIC, Crash, MeasureMemory, load, metrics, train, with_callback
 
 RUN = ("logger=wandb", "logger.wandb.panel_points=500", "logger.wandb.upload_best=true", "checkpoint_every_steps=2")
@@ -79,7 +80,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(folder):
-    return max(offline_runs(folder), key=lambda run: run.latest[wandb_run.STEP])
+    return max(offline_runs(folder), key=lambda run: run.latest["trainer/global_step"])
 
 
 def test_the_config_and_every_curve_are_there(run, folder):
@@ -118,7 +119,7 @@ def test_a_resumed_run_keeps_its_id(folder):
 
 
 def test_an_evaluation_is_its_own_job_in_the_runs_group(run, folder, tmp_path):
-    assert main(["evaluate", f"checkpoint={folder}/checkpoints/best.ckpt", "split=val", f"run_dir={tmp_path}"]) == 0
+    assert main(["evaluate", f"checkpoint={folder}/checkpoints/best.ckpt", "logger=wandb", f"run_dir={tmp_path}"]) == 0
     (job,) = offline_runs(tmp_path)
     assert (job.info.job_type, job.info.run_group) == ("evaluation", run.info.run_group)
     assert job.info.run_id != run.info.run_id and job.latest["val/miou"] == metrics(tmp_path)["miou"]
@@ -157,7 +158,7 @@ def refusing_server(monkeypatch):
 def test_a_run_tries_the_server_only_with_a_login_and_falls_back(refusing_server, monkeypatch, tmp_path, login):
     (tmp_path / "netrc").write_text(f"machine {refusing_server.host} login user password {'0' * 40}" if login else "")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    run = wandb_run.start_run({"id": "same"}, tmp_path, None)
+    run = wandb_run.start_wandb(WandbSettings(), tmp_path, id="same").experiment
     offline = run.settings.mode == "offline"
     run.finish()
     assert offline and (refusing_server.requests > 0) == login

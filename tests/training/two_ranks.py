@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from stratformer.launch import process_group
 from tests.training.runs import FOUR_UNEQUAL_SCENES, Crash, Watch, train, with_callback
 
 LONG = ("trainer.max_steps=6", "checkpoint_every_steps=3", "data.dataset.held_out_rooms=3")
@@ -28,4 +29,5 @@ def run_all(folder):
 
 
 if __name__ == "__main__":
-    run_all(Path(sys.argv[1]))
+    with process_group():
+        run_all(Path(sys.argv[1]))

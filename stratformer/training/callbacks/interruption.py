@@ -32,12 +32,10 @@ class StopSignal(Callback):
         if trainer.received_sigterm:
             self._received = signal.SIGTERM
 
-    def agreed(self, trainer: Trainer) -> int:
-        """Return the signal that any rank has received, or 0. Every rank must call this at the same point."""
-        if trainer.world_size == 1:
-            return self._received
-        votes = torch.tensor([bool(self._received)], device=trainer.strategy.root_device)
-        return (self._received or signal.SIGTERM) if sum_over_ranks({"votes": votes[0]})["votes"] else 0
+    def agreed(self, wish: bool) -> tuple[int, bool]:
+        """Return the signal that any rank has received, or 0, and whether any has the `wish`. All must call this."""
+        votes = sum_over_ranks({"stop": torch.tensor(bool(self._received)), "wish": torch.tensor(wish)})
+        return (self._received or signal.SIGTERM) if votes["stop"] else 0, bool(votes["wish"])
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self._received = number

@@ -1,7 +1,9 @@
 """Experiment files: a user's own, and the config.yaml that a run has left."""
 
+import copy
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any, cast
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -9,17 +11,61 @@ from omegaconf.errors import OmegaConfBaseException
 
 from stratformer.errors import InputError
 from stratformer.settings import require
+from stratformer.training.config.overrides import escaped
 
-_GROUPS = ("data", "model", "logger")
+CONFIG_VERSION = 2
+
+_OF_A_RUN = ("run_dir", "module", "data", "model", "logger")
+_GROUPS = ("data", "model", "logger", "optimizer", "schedule")
+_OF_ANY_OPTIMIZER = ("lr", "block_lr_scale", "weight_decay", "decay_all")
 
 
 def read_experiment(path: Path, overridden: Collection[str]) -> DictConfig:
+    """`overridden` holds the keys and groups that the command line sets."""
+    from stratformer.data.yaml_files import load_yaml  # here, because its package loads torch
+
     require(path.is_file(), f"The experiment file {path} does not exist.")
+    content = load_yaml(path)  # within limits, which OmegaConf does not have
+    require(isinstance(content, dict | None), f"The experiment file {path} must hold `key: value` pairs.")
     try:
-        node = OmegaConf.create(path.read_text(encoding="utf-8-sig"))
-    except (yaml.YAMLError, UnicodeDecodeError, OmegaConfBaseException, AssertionError) as error:
+        if content and "defaults" not in content and all(key in content for key in _OF_A_RUN):
+            return _repeating(upgraded(content), overridden)
+        with path.open("rb") as file:
+            return cast(DictConfig, OmegaConf.load(file))
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise InputError(f"The experiment file {path} is not valid YAML: {error}") from error
-    require(isinstance(node, DictConfig), f"The experiment file {path} must hold `key: value` pairs.")
-    if "defaults" not in node and all(key in node for key in ("run_dir", "module", "data", "model", "logger")):
-        node.defaults = [{f"override /{group}": None} for group in _GROUPS]
-    return node
+
+
+def upgraded(config: dict[str, Any]) -> dict[str, Any]:
+    """A run's config, or a part of it, in today's version. What were only the defaults of its day give way."""
+    version, config = config.get("config_version", 1), copy.deepcopy(config)
+    require(version in range(1, CONFIG_VERSION + 1), "This config.yaml is from a newer stratformer. Upgrade.")
+    if version == 1:
+        wandb = (config.get("logger") or {}).get("wandb") or {}
+        olds = ((wandb, "panel_scenes", 2), (wandb, "project", "stratformer"), (config["validation"], "report", "best"))
+        for section, key, old in (*olds, (config["data"], "up_axis", "z")):
+            if section.get(key) == old:
+                section[key] = None
+        config["optimizer"] = {"kind": "adamw", **config["optimizer"]}
+    return config
+
+
+def _repeating(config: dict[str, Any], overridden: Collection[str]) -> DictConfig:
+    """It is complete, so no default group may leak into it; but it must not undo a group that the user has chosen."""
+    for group in ("data", "model"):
+        require(group not in overridden, f"A run's config.yaml fixes the group {group}. Set its keys, or edit a copy.")
+    for group in {"logger", "schedule"} & set(overridden):
+        del config[group]
+    if "optimizer" in overridden:
+        config["optimizer"] = {key: config["optimizer"][key] for key in _OF_ANY_OPTIMIZER}
+    if "trainer" in overridden:
+        del config["trainer"]["accelerator"], config["trainer"]["precision"]
+    return OmegaConf.create({"defaults": [{f"override /{group}": None} for group in _GROUPS], **_literal(config)})
+
+
+def _literal(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    return escaped(value) if isinstance(value, str) else value

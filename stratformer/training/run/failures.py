@@ -1,5 +1,6 @@
-"""Failures that are no bug, but that torch reports only by a traceback."""
+"""Failures that are no bug but come as a traceback, and failures that must not end a run."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,9 +8,11 @@ import torch
 
 from stratformer.errors import InputError
 
+log = logging.getLogger(__name__)
+
 MEMORY_ADVICE = (
     "Lower data.batch_points (trainer.accumulate_grad_batches keeps the size of a step) or data.crop_points, "
-    "or set model.backbone.activation_checkpointing=true."
+    "or turn on activation checkpointing, if the backbone has it."
 )
 _OUT_OF_MEMORY = f"Training ran out of memory. {MEMORY_ADVICE}"
 
@@ -39,3 +42,19 @@ def explain_failures() -> Iterator[None]:
             if any(sign in f"{error} {error.__cause__}" for sign in signs):
                 raise InputError(explanation) from error
         raise
+
+
+class Guard:
+    """Turns failures into warnings, one per kind of work. `guard(work)` is a context manager and a decorator."""
+
+    def __init__(self) -> None:
+        self._reported: set[str] = set()
+
+    @contextmanager
+    def __call__(self, work: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if work not in self._reported:
+                self._reported.add(work)
+                log.warning("%s failed, and the run goes on without it: %s: %s", work, type(error).__name__, error)

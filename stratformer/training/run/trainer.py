@@ -1,129 +1,170 @@
 """Lightning's Trainer, set up for this project's loop."""
 
 import inspect
-import os
 from pathlib import Path
 from typing import Any
 
-import hydra.utils
 import torch
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
-from lightning.pytorch.plugins.io import CheckpointIO
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch import Callback, Trainer, callbacks
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from stratformer._files import atomic_path
-from stratformer._settings import reject_unknown, require_choice
 from stratformer.checkpoint.format import read_checkpoint_file
 from stratformer.errors import InputError
-from stratformer.training.ranks import launched_layout
-from stratformer.training.run.build import check_arguments, locate
-from stratformer.training.settings import Config, lightning_arguments
+from stratformer.launch import launched
+from stratformer.settings import reject_unknown, require
+from stratformer.slots import Slot, own_classes
+from stratformer.training.run.build import build_plugin
+from stratformer.training.settings import Config, LoopSettings, Settings, without
 
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")  # the "true" half precisions would round the coordinates too
 
-# Data, validation, checkpoints and progress have settings of their own.
-_FIXED: dict[str, Any] = {
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-    "use_distributed_sampler": False,
-    "max_epochs": 1,
-    "limit_val_batches": 0,
-    "check_val_every_n_epoch": None,
-    "val_check_interval": 1,
-}
-_REPLACED_BY = {
-    "limit_train_batches": "trainer.max_steps",
-    "fast_dev_run": "trainer.max_steps",
-    "overfit_batches": "trainer.max_steps",
-    "limit_val_batches": "validation.max_points",
-    "val_check_interval": "validation.every_steps",
-    "check_val_every_n_epoch": "validation.every_epochs",
+_REFUSED_ARGUMENTS = {
     "enable_checkpointing": "checkpoint_every_steps",
     "default_root_dir": "run_dir",
-    "logger": "logger",
-    "callbacks": "callbacks",
+    "logger": "the group logger",
+    "callbacks": "the group callbacks",
+    "plugins": "trainer.precision",
+    "gradient_clip_algorithm": "trainer.gradient_clip_val, which limits the norm",
+    "reload_dataloaders_every_n_epochs": "data.passes; every epoch has new crops",
+    "use_distributed_sampler": "data.scenes_per_step; ranks always get different crops",
+    "barebones": "logger=none",
+}
+_REFUSED_CALLBACKS = {
+    callbacks.StochasticWeightAveraging: "WeightAveraging or EMAWeightAveraging, whose weights are validated and saved",
+    callbacks.GradientAccumulationScheduler: "trainer.accumulate_grad_batches",
+    callbacks.BatchSizeFinder: "data.batch_points",
+    callbacks.LearningRateFinder: "--multirun over optimizer.lr",
+    callbacks.OnExceptionCheckpoint: "checkpoint_every_minutes and resume=true",
 }
 
 
-def build_trainer(config: Config) -> Trainer:
-    """Return a Trainer without loggers or callbacks of the run. It knows its rank, and has started no process yet."""
-    arguments = lightning_arguments(config)
-    _check(arguments)
-    devices, nodes = launched_layout() or (1, 1)
-    arguments["devices"] = devices if arguments["devices"] is None else arguments["devices"]
-    arguments["num_nodes"] = nodes if arguments["num_nodes"] is None else arguments["num_nodes"]
-    plugins = [AtomicCheckpointIO(), *_cluster_environment()]
+def on_gpu(loop: LoopSettings) -> bool:
+    asked = loop.accelerator in ("cuda", "gpu")
+    require(
+        torch.cuda.is_available() or not asked,
+        f"trainer=gpu needs a GPU, and torch {torch.__version__} sees none. "
+        "Use trainer=cpu, or run `stratformer doctor` to learn why.",
+    )
+    return asked or (loop.accelerator == "auto" and torch.cuda.is_available())
+
+
+def ranks_to_start(loop: LoopSettings) -> int:
+    """How many processes the settings ask for; 1 if a launcher has started them."""
+    launch, devices = launched(), loop.devices
+    count = len(devices) if isinstance(devices, list) else devices
+    if count in (-1, "auto"):
+        count = None if launch.world_size > 1 or not on_gpu(loop) else torch.cuda.device_count()
+    if launch.world_size == 1:
+        require(
+            loop.num_nodes in (None, 1),
+            f"trainer.num_nodes={loop.num_nodes} needs a launcher on each node: "
+            f"`srun --nodes={loop.num_nodes} --ntasks-per-node=N stratformer train ...`, or torchrun.",
+        )
+        return int(count or 1)
+    require(
+        count in (None, launch.per_node) and loop.num_nodes in (None, launch.nodes),
+        f"The launcher started {launch.per_node} process(es) on each of {launch.nodes} node(s), which "
+        "trainer.devices or trainer.num_nodes contradicts. Leave them out.",
+    )
+    return 1
+
+
+def build_trainer(settings: Settings, **given: Any) -> Trainer:
+    """Return this process's Trainer, with the arguments `given` beside those of the config."""
+    arguments = without(LoopSettings, settings.config["trainer"])
+    for name in arguments.keys() & _REFUSED_ARGUMENTS:
+        raise InputError(f"trainer.{name} cannot be set here. Use {_REFUSED_ARGUMENTS[name]}.")
+    reject_unknown(arguments, list(inspect.signature(Trainer).parameters), "trainer")
+    if own_classes(arguments.get("profiler")):
+        arguments["profiler"] = build_plugin(arguments["profiler"], "trainer.profiler")
+    kinds = {callbacks.Checkpoint: "enable_checkpointing", callbacks.ProgressBar: "enable_progress_bar"}
+    present = {name: any(isinstance(one, kind) for one in given.get("callbacks", ())) for kind, name in kinds.items()}
     try:
-        trainer = Trainer(**arguments, **_FIXED, plugins=plugins)
-        if trainer.world_size > 1 and arguments.get("strategy", "auto") in ("auto", "ddp"):
-            # A rank without instances may leave a head unused. The search also keeps DDP's buckets fixed, and with
-            # them the order of its sums, which resuming bit for bit needs.
-            strategy = DDPStrategy(find_unused_parameters=True)
-            trainer = Trainer(**{**arguments, "strategy": strategy}, **_FIXED, plugins=plugins)
+        trainer = Trainer(
+            **{"logger": False, "enable_model_summary": False, "num_sanity_val_steps": 0} | arguments | present | given,
+            **_placement(settings.loop),
+            plugins=[_AtomicCheckpointIO(), _Launched()],
+            use_distributed_sampler=False,
+            check_val_every_n_epoch=None,
+        )
+    except InputError:
+        raise
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise InputError(f"The trainer settings cannot be used: {error}") from error
-    _check_outcome(trainer, arguments)
+    require(trainer.precision in _PRECISIONS, f"trainer.precision must be one of {', '.join(_PRECISIONS)}.")
+    require(trainer.limit_val_batches > 0, "A run ends with a validation. To shorten it, set validation.max_points.")
+    require(
+        on_gpu(settings.loop) or not arguments.get("sync_batchnorm"),
+        "trainer.sync_batchnorm=true needs GPUs: torch has no synchronised BatchNorm for the CPU.",
+    )
+    # Otherwise, under SLURM, Lightning resumes from any hpc_ckpt_N.ckpt that it finds.
+    trainer._checkpoint_connector._user_managed = True
     return trainer
 
 
-def build_callbacks(config: Config) -> list[Callback]:
-    return [
-        build_plugin(section, f"callbacks.{name}")
-        for name, section in (config.get("callbacks") or {}).items()
-        if section
-    ]
-
-
-def build_plugin(section: Config, key: str, **given: Any) -> Any:
-    """Instantiate a callback or logger, with whatever objects its section nests."""
-    check_arguments(locate(section, key), [name for name in section if not name.startswith("_")], key)
-    try:
-        return hydra.utils.instantiate(section, _convert_="all", _partial_=True)(**given)
-    except (hydra.errors.InstantiationException, MisconfigurationException, ImportError, TypeError) as error:
-        raise InputError(f"{key} cannot be built: {error}") from error
-
-
-def _cluster_environment() -> list[Any]:
-    if not SLURMEnvironment.detect() or torch.distributed.is_torchelastic_launched():
-        return []
-    # A job of one task starts its own ranks. Lightning's requeueing would resume past every check, so it is off.
-    return [SLURMEnvironment(auto_requeue=False) if int(os.environ["SLURM_NTASKS"]) > 1 else LightningEnvironment()]
-
-
-def _check(arguments: dict[str, Any]) -> None:
-    for name in arguments:
-        if name in _REPLACED_BY:
-            raise InputError(f"trainer.{name} has no effect here. Use {_REPLACED_BY[name]}.")
-    known = [
-        name for name in inspect.signature(Trainer.__init__).parameters if name not in (*_FIXED, "self", "plugins")
-    ]
-    reject_unknown(arguments, known, "trainer.")
-    if arguments["accelerator"] in ("cuda", "gpu") and not torch.cuda.is_available():
-        raise InputError(
-            f"trainer=gpu needs a GPU, and torch {torch.__version__} sees none. "
-            "Use trainer=cpu, or run `stratformer doctor` to learn why."
+def build_callbacks(config: Config, checkpoints: Path) -> list[Callback]:
+    """The user's callbacks. A ModelCheckpoint writes into `checkpoints`, or below it if its names are the run's own."""
+    built = []
+    for name, section in (config.get("callbacks") or {}).items():
+        if not section:
+            continue
+        key, defaults = f"callbacks.{name}", dict[str, Any]()
+        target = Slot(key).locate(section)
+        for kind in getattr(target, "__mro__", ()):
+            require(
+                kind not in _REFUSED_CALLBACKS,
+                f"{key}: {kind.__name__} cannot work here. Use {_REFUSED_CALLBACKS.get(kind)}.",
+            )
+            if kind is callbacks.ModelCheckpoint:
+                clashes = section.get("save_last") or section.get("filename") in ("best", "last")
+                defaults["dirpath"] = (checkpoints / name if clashes else checkpoints).absolute()
+                # Validations follow steps, so they need not meet the end of an epoch.
+                defaults["save_on_train_epoch_end"] = bool(section.get("every_n_epochs") and not section.get("monitor"))
+        built.append(
+            build_plugin({k: v for k, v in section.items() if v is not None or k not in defaults}, key, **defaults)
         )
+    return built
 
 
-def _check_outcome(trainer: Trainer, arguments: dict[str, Any]) -> None:
-    require_choice("trainer.precision", trainer.precision, _PRECISIONS)
-    if (layout := launched_layout()) and layout != (trainer.num_devices, trainer.num_nodes):
-        raise InputError(
-            f"The launcher started {layout[0]} process(es) on each of {layout[1]} node(s), but trainer.devices and "
-            f"trainer.num_nodes give {trainer.num_devices} and {trainer.num_nodes}. Leave them out."
-        )
-    strategy = trainer.strategy
-    if not isinstance(strategy, SingleDeviceStrategy) and getattr(strategy, "_start_method", None) != "popen":
-        raise InputError(f"trainer.strategy={arguments.get('strategy')} is not supported. Use ddp, or leave it out.")
-    if arguments.get("sync_batchnorm") and strategy.root_device.type == "cpu":
-        raise InputError("trainer.sync_batchnorm=true needs GPUs: torch has no synchronised BatchNorm for the CPU.")
+def _placement(loop: LoopSettings) -> dict[str, Any]:
+    launch, chosen = launched(), loop.devices if isinstance(loop.devices, list) else None
+    if launch.world_size == 1:
+        return {"accelerator": loop.accelerator, "devices": chosen or 1}
+    device = torch.device("cpu")
+    if on_gpu(loop):
+        device = torch.device("cuda", chosen[launch.local_rank] if chosen else launch.gpu(torch.cuda.device_count()))
+    # A rank without instances may leave a head unused. The search also keeps DDP's buckets fixed, and with them the
+    # order of its sums, which resuming bit for bit needs. Of the devices, a rank uses and may see only its own.
+    strategy = DDPStrategy(parallel_devices=[device] * launch.per_node, find_unused_parameters=True)
+    return {"accelerator": loop.accelerator, "devices": 1, "num_nodes": launch.nodes, "strategy": strategy}
 
 
-class AtomicCheckpointIO(CheckpointIO):
+class _Launched(LightningEnvironment):
+    """Tells Lightning what `launch` has found. Its own detectors never run, and it starts no process."""
+
+    creates_processes_externally = True
+
+    def world_size(self) -> int:
+        return launched().world_size
+
+    def global_rank(self) -> int:
+        return launched().rank
+
+    def local_rank(self) -> int:
+        return launched().local_rank
+
+    def node_rank(self) -> int:
+        return launched().rank // launched().per_node
+
+    def teardown(self) -> None:
+        """The launcher's variables stay."""
+
+
+class _AtomicCheckpointIO(TorchCheckpointIO):
     """Writes a checkpoint whole or not at all, and reads it weights-only."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
@@ -135,8 +176,5 @@ class AtomicCheckpointIO(CheckpointIO):
                     raise OSError(f"Cannot write {path}: {error.__context__.strerror}.") from error
                 raise
 
-    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+    def load_checkpoint(self, path: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
         return read_checkpoint_file(path)
-
-    def remove_checkpoint(self, path: Any) -> None:
-        Path(path).unlink(missing_ok=True)

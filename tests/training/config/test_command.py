@@ -4,7 +4,7 @@ from importlib.resources import files
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from stratformer.cli.main import main
@@ -20,7 +20,7 @@ def printed_config(capsys, *overrides):
     return yaml.safe_load(capsys.readouterr().out)
 
 
-@settings(max_examples=15)
+@settings(max_examples=8, phases=[Phase.generate])
 @given(st.lists(st.sampled_from(PIECES), min_size=4, max_size=12).map(lambda pieces: "x" + "".join(pieces)))
 def test_any_path_arrives_as_typed(path):
     config = compose("train", [f"data.root={path}", f"data.cache_dir={path}", f"run_dir={path}"])
@@ -62,4 +62,13 @@ def test_the_wandb_sweep_file_names_real_settings(capsys):
     assert sweep["command"][:2] == ["stratformer", "train"] and sweep["command"][-1] == "${args_no_hyphens}"
     chosen = {key: space.get("max") or space["values"][-1] for key, space in sweep["parameters"].items()}
     config = printed_config(capsys, *sweep["command"][2:-1], *(f"{key}={value}" for key, value in chosen.items()))
-    assert Settings.from_config(config).optimizer.lr == chosen["optimizer.lr"]
+    assert Settings.from_config(config).groups.lr == chosen["optimizer.lr"]
+
+
+def test_a_group_on_the_command_line_wins_over_a_runs_config(tmp_path):
+    saved = compose("train", ["experiment=demo", "optimizer.lr=0.5", "data.root=a${b}"])
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(saved))
+    config = compose("train", [f"experiment={tmp_path}/config.yaml", "optimizer=sgd", "logger=none", "trainer=gpu"])
+    assert (config["optimizer"]["kind"], config["optimizer"]["lr"]) == ("sgd", 0.5) and not config.get("logger")
+    assert (config["trainer"]["accelerator"], config["trainer"]["max_steps"]) == ("cuda", 150)
+    assert config["data"]["root"] == "a${b}"

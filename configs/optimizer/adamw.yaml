@@ -1,0 +1,2 @@
+kind: adamw
+betas: [0.9, 0.999]

@@ -1,0 +1,3 @@
+kind: sgd
+momentum: 0.9
+nesterov: false

@@ -1,0 +1,5 @@
+defaults:
+  - one_cycle
+  - _self_
+
+name: cosine
