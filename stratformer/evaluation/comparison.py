@@ -104,7 +104,10 @@ class Comparison:
 
     def _sentences(self) -> list[str]:
         name, rows = self._main, self.rows
-        notes = [f"#{number}: {row['note']}" for number, row in enumerate(rows) if row["note"]]
+        notes = [
+            f"{_numbers([number for number, row in enumerate(rows) if row['note'] == note])}: {note}"
+            for note in dict.fromkeys(row["note"] for row in rows if row["note"])
+        ]
         if not self._paired:
             pooled = f"Pooled {heading(name)}: {_interval(rows[-1], name, name)}. {_INTERVALS}"
             return [pooled, "The folds are on different scenes, so their rows do not rank the checkpoints.", *notes]
@@ -153,6 +156,7 @@ class Comparison:
             for key, title in CLASS_HEADINGS.items()
             if key != "acc" and all(key in own for own in details)
             for label in self._first.classes.names
+            if any(own[key][label] is not None for own in details)
         ]
         scenes = []
         if self._paired:

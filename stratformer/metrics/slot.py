@@ -112,9 +112,12 @@ class Panoptic(_BuiltIn):
         self.metric = PanopticQuality(len(classes), classes.things, absent_as_zero=False)
 
     def inputs(self, scene: ScoredScene) -> tuple[Any, ...]:
-        # A thing's point outside all instances is left unanswered, rather than joined into one scattered segment.
-        stray = np.isin(scene.pred_labels, self.things) & (scene.pred_instances < 0)
-        return np.where(stray, -1, scene.pred_labels), scene.pred_instances, scene.labels, scene.instances
+        predicted = self._without_strays(scene.pred_labels, scene.pred_instances)
+        return predicted, scene.pred_instances, self._without_strays(scene.labels, scene.instances), scene.instances
+
+    def _without_strays(self, labels: np.ndarray, instances: np.ndarray) -> np.ndarray:
+        """A thing's points outside all instances are no segment, rather than one scattered over the scene."""
+        return np.where(np.isin(labels, self.things) & (instances < 0), -1, labels)
 
 
 class Objects(_BuiltIn):

@@ -52,10 +52,10 @@ def percent(fraction: float | None) -> str:
 
 
 def figure(name: str, value: float | None, sign: str = "") -> str:
-    """A built-in score in percent, and a user's, whose unit is unknown, as it is."""
+    """A built-in score in percent, and a user's, whose unit is unknown, as it is. A difference has a `sign`."""
     if value is None or value != value:
         return "-"
-    return f"{100 * value:{sign}.1f}" if name in _HEADINGS else f"{value:{sign}.4g}"
+    return f"{100 * value:{sign}.{2 if sign else 1}f}" if name in _HEADINGS else f"{value:{sign}.4g}"
 
 
 def link(text: str, path: str) -> Html:

@@ -133,7 +133,8 @@ def test_no_data_ids_are_no_objects(run):
     scan.pred_instance = np.repeat([0, 1, 2, nothing, nothing], 100)
     scan.write("trees.laz")
     metrics = run("trees.laz", classes=["--checkpoint", "rooms.ckpt"])
-    assert (metrics["oa"], metrics["object_f1"]) == (1, 4 / 5) and np.sum(metrics["details"]["confusion"]) == 400
+    assert (metrics["oa"], metrics["pq"], metrics["object_f1"]) == (1, 1, 4 / 5)
+    assert np.sum(metrics["details"]["confusion"]) == 400
 
 
 def test_existing_results_are_kept_unless_asked(run, tmp_path, capsys):
