@@ -15,7 +15,7 @@ from stratformer.data.classes import ClassMap
 from stratformer.data.preprocessing import Preprocessing
 from stratformer.errors import InputError
 from stratformer.settings import require
-from stratformer.slots import TARGET, own_classes, require_consent
+from stratformer.slots import KIND, TARGET, own_classes, require_consent
 
 log = logging.getLogger(__name__)
 
@@ -56,9 +56,7 @@ def load_pretrained(target: Checkpoint, path: str, allow_import: bool = False) -
         not (other_input and target.model.is_frozen),
         f"A frozen backbone needs the features that {path} was trained on. Set {' '.join(changed)}",
     )
-    built_with = " ".join(
-        _differences("model.backbone", source["model"]["arguments"]["backbone"], target.model.arguments["backbone"])
-    )
+    built_with = _backbone_overrides(path, source["model"]["arguments"]["backbone"], target)
 
     new: list[str] = []
     partly: list[str] = []
@@ -149,6 +147,20 @@ def _reading_the_input(target: Checkpoint) -> list[str]:
     return [name for name, tensor in target.model.state_dict().items() if probe[name].shape != tensor.shape]
 
 
+def _backbone_overrides(path: str, theirs: Mapping[str, Any], target: Checkpoint) -> str:
+    """Those that would give the target the source's backbone. Tensors can fit a network that reads them otherwise."""
+    ours = target.model.arguments["backbone"]
+    kinds = [description.get(TARGET) or description[KIND] for description in (theirs, ours)]
+    if kinds[0] != kinds[1]:
+        return f"the backbone {kinds[0]}, not {kinds[1]}. Choose its preset with model/backbone=NAME."
+    wiring = {key: theirs.get(key) for key in getattr(target.model.backbone, "wiring_settings", ())}
+    overrides = " ".join(_differences("model.backbone", {**theirs, **wiring}, ours))
+    require(
+        not _differences("", wiring, ours), f"The weights of {path} are wired otherwise. It was built with {overrides}"
+    )
+    return overrides
+
+
 def _changed_data(content: Mapping[str, Any], preprocessing: Preprocessing, target: Checkpoint) -> list[str]:
     """The overrides that would give the target the source's `data` settings, as far as both runs recorded them."""
     theirs, ours = preprocessing.to_dict(), target.preprocessing.to_dict()
@@ -169,7 +181,11 @@ def _changed_data(content: Mapping[str, Any], preprocessing: Preprocessing, targ
 def _differences(section: str, theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]:
     """The overrides that would give us their settings."""
     shown = {key: _as_typed(value) for key, value in theirs.items()}
-    return [f"{section}.{key}={text}" for key, text in shown.items() if text != _as_typed(ours.get(key))]
+    return [
+        f"{'+' * (key not in ours)}{section}.{key}={text}"
+        for key, text in shown.items()
+        if text != _as_typed(ours.get(key))
+    ]
 
 
 def _as_typed(value: Any) -> str:

@@ -15,6 +15,9 @@ from stratformer.models.backbones.serialized.releases import RELEASES
 from tests.checkpoint.scans import scan, train, write_scans
 from tests.models.scenes import batch_of, scene
 
+ENCODER = [f"model.backbone.{size}" for size in ("channels=[16,32]", "depths=[2,2]", "heads=[1,2]")]
+SIZES = [*ENCODER, *(f"model.backbone.decoder_{size}" for size in ("channels=[16]", "depths=[2]", "heads=[1]"))]
+
 
 def miniature(variant, in_channels, classes, voxel_size, **changes):
     width = 18 if variant in ("litept", "utonia") else 16
@@ -42,7 +45,9 @@ def save_training_state(path, weights):
 def save_encoder(folder, name, weights, with_head=True):
     config = {"enc_num_head": (1, 2), "enc_patch_size": (24, 24), "order": ("z", "z-trans", "hilbert", "hilbert-trans")}
     head = {key: value for key, value in weights.items() if key.startswith("seg_head")}
-    encoder = {key: value for key, value in weights.items() if key not in head} | {"embedding.mask_token": torch.ones(1)}
+    encoder = {key: value for key, value in weights.items() if key not in head} | {
+        "embedding.mask_token": torch.ones(1)
+    }
     torch.save({"config": config | {"stride": (2,), "rope_base": 10}, "state_dict": encoder}, folder / f"{name}.pth")
     if with_head:
         torch.save({"config": {}, "state_dict": head}, folder / f"{name}_linear_prob_head_sc.pth")
@@ -89,10 +94,7 @@ def test_a_renamed_file_is_not_guessed_at(tmp_path, capsys):
     save_training_state(tmp_path / "mine.pth", weights)
     assert main(["import", str(tmp_path / "mine.pth"), "-o", str(tmp_path / "out.ckpt")]) == 2
     assert "--recipe" in capsys.readouterr().err
-    sizes = {"channels": [16, 32], "depths": [2, 2], "heads": [1, 2]}
-    sizes |= {"decoder_channels": [16], "decoder_depths": [2], "decoder_heads": [1]}
-    overrides = (f"model.backbone.{key}={value}" for key, value in sizes.items())
-    assert_same_logits(imported(tmp_path / "mine.pth", tmp_path, "--recipe", "scannet_ptv3", *overrides).model, model)
+    assert_same_logits(imported(tmp_path / "mine.pth", tmp_path, "--recipe", "scannet_ptv3", *SIZES).model, model)
 
 
 @pytest.mark.parametrize(("name", "variant"), [("facebook/sonata", "sonata"), ("Pointcept/Utonia", "utonia")])
@@ -107,16 +109,26 @@ def test_an_encoder_is_fetched_by_name_with_its_head(tmp_path, capsys, monkeypat
     assert (Predictor(tmp_path / "out.ckpt").predict(PointCloud(room().xyz, {})).label > 0).all()
 
 
-@pytest.mark.parametrize("name", [name for name, release in RELEASES.items() if release.variant in ("sonata", "utonia")])
+@pytest.mark.parametrize(
+    "name", [name for name, release in RELEASES.items() if release.variant in ("sonata", "utonia")]
+)
 def test_every_encoder_imports_without_a_head(tmp_path, name):
     file = save_encoder(tmp_path, "renamed", miniature(RELEASES[name].variant, 9, 20, 0.02)[1], with_head=False)
     assert imported(file, tmp_path, "--recipe", name).run["encoder_only"]
 
 
+def test_weights_that_fit_another_wiring_are_refused_as_init_from(tmp_path, capsys):
+    name = "scannet-semseg-pt-v3m1-0-base"
+    save_training_state(tmp_path / "a.pth", miniature("ptv3_2023", 6, 20, 0.02)[1])
+    imported(tmp_path / "a.pth", tmp_path, "--recipe", name)
+    start = "model/backbone=ptv3", *SIZES, f"init_from={tmp_path / 'out.ckpt'}"
+    assert train(write_scans(tmp_path / "scans"), tmp_path / "run", *start) == 2
+    assert "model.backbone.variant=ptv3_2023" in capsys.readouterr().err
+
+
 def test_a_frozen_encoder_trains_only_its_head_and_needs_its_own_features(tmp_path, capsys):
     before = imported(save_encoder(tmp_path, "sonata_small", miniature("sonata", 9, 20, 0.02)[1], False), tmp_path)
-    sizes = (f"model.backbone.{size}" for size in ("channels=[16,32]", "depths=[2,2]", "heads=[1,2]"))
-    probe = "model/backbone=sonata", *sizes, f"init_from={tmp_path / 'out.ckpt'}", "+model.freeze=backbone"
+    probe = "model/backbone=sonata", *ENCODER, f"init_from={tmp_path / 'out.ckpt'}", "+model.freeze=backbone"
     root = write_scans(tmp_path / "scans")
     assert train(root, tmp_path / "wrong", *probe) == 2
     (remedy,) = (word for word in capsys.readouterr().err.split() if word.startswith("data.features="))

@@ -48,6 +48,8 @@ class SerializedBackbone(nn.Module):
         activation_checkpointing: recompute each block in the backward pass, to save memory.
     """
 
+    wiring_settings = ("variant", "heads", "decoder_heads", "norm", "rope_base", "rope_voxel")
+
     @checked
     def __init__(
         self,

@@ -77,21 +77,20 @@ def from_pointcept_weights(
     up_depths = [weights.count(rf"dec\.dec{level}\.block(\d+)\.") for level in up_levels]
     attending = [level for level in levels if weights.has(rf"^(enc\.enc|dec\.dec){level}\..*attn\.")]
     head_size = 18 if wiring.rotary else 16
-    if decoder_heads is None:
-        decoder_heads = [max(size // head_size, 1) if n else 1 for size, n in zip(widths, up_depths, strict=True)]
+    published = [size // head_size if size % head_size == 0 else 1 for size in (*channels, *widths)]
     backbone = {
         "kind": "serialized",
         "variant": variant,
         "voxel_size": voxel_size,
         "channels": channels,
         "depths": [weights.count(rf"enc\.enc{level}\.block(\d+)\.") for level in levels],
-        "heads": [max(size // head_size, 1) for size in channels] if heads is None else heads,
+        "heads": heads or published[: len(channels)],
         "decoder_channels": widths or None,
         "decoder_depths": up_depths or None,
-        "decoder_heads": decoder_heads if widths else None,
+        "decoder_heads": (decoder_heads or published[len(channels) :]) if widths else None,
         "patch_size": patch_size,
         "attention_levels": attending if wiring.separate_blocks else None,
-        "rope_base": rope_base,
+        "rope_base": None if rope_base == wiring.rotary_base else rope_base,
         **({"rope_voxel": rope_voxel or voxel_size} if wiring.rotary == "points" else {}),
         "layer_scale": 1.0 if weights.has(r"\.ls1\.") else None,
         "shuffle": False,
