@@ -209,7 +209,7 @@ def _restore_model(description: dict[str, Any], weights: dict[str, torch.Tensor]
 def _plain(value: Any, where: str) -> Any:
     """`value` in the types that load weights-only on every system. Anything else fails now, not at loading."""
     if isinstance(value, torch.Tensor):
-        return value.detach().cpu() if value.ndim else value.item()
+        return value.detach().cpu()
     if isinstance(value, (np.ndarray, np.generic)):
         return value.tolist()
     if isinstance(value, dict):

@@ -88,9 +88,8 @@ def check_levels(channels: Sequence[int], depths: Sequence[int], heads: Sequence
 
 def with_geometry(batch: PointBatch, builder: GeometryFunction | None) -> PointBatch:
     """The batch with its geometry, which is built now unless a loader did."""
-    return batch if builder is None or batch.geometry is not None else _built(batch, builder)
-
-
-@torch.compiler.disable
-def _built(batch: PointBatch, builder: GeometryFunction) -> PointBatch:
+    if builder is None or batch.geometry is not None:
+        return batch
+    if torch.compiler.is_compiling():  # As a decorator, this would import the compiler for everybody.
+        builder = torch.compiler.disable(builder.__call__)
     return replace(batch, geometry=builder(batch.xyz, batch.offsets))

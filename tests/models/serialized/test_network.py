@@ -2,7 +2,7 @@ import pickle
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.testing import CompileCounter
 
 from stratformer.errors import InputError
 from stratformer.models import SemanticSegmenter
@@ -61,7 +61,7 @@ def test_one_graph_serves_batches_of_any_size_and_agrees_with_eager():
     torch.compiler.reset()
     small = {"channels": [12, 12], "depths": [1, 1], "heads": [1, 1], "attention_levels": [1], "drop_path": 0}
     model = model_of("litept", **small, decoder_channels=[12], decoder_depths=[0], decoder_heads=[1])
-    counter = CompileCounterWithBackend("aot_eager")
+    counter = CompileCounter()
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
     for scenes in ([scene(200), scene(70)], [scene(90), scene(0), scene(1), scene(310)], [scene(150)]):
         batch, results = with_geometry(model, *scenes), []
