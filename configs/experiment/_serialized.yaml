@@ -30,6 +30,8 @@ optimizer:
 schedule:
   name: one_cycle
   warmup: 0.05
+  first: 0.1
+  last: 0.0001
 
 trainer:
   max_epochs: 100
