@@ -1,0 +1,99 @@
+"""The objects of a survey: the files' pieces, joined where they meet."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import shapely
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from shapely.geometry.polygon import orient
+
+from stratformer.inference.results import OBJECT
+from stratformer.survey.products.pieces import Totals, closed
+
+_FEWEST_POINTS, _LEAST_LINKS = 10, 1.5  # a smaller piece of a class is a speck of mislabelled points
+
+
+class SurveyObject(NamedTuple):
+    """`record` is an `OBJECT`, as in a prediction. `height` is above the terrain, or else the object's own."""
+
+    record: np.void
+    name: str
+    height: float
+    outline: Any
+    files: list[str]
+    crs: str | None
+
+
+def join_pieces(parts: Mapping[Path, Mapping[str, Any]]) -> list[SurveyObject]:
+    """The objects, numbered from 0 by falling score."""
+    files = [path for path in sorted(parts) for _ in parts[path]["pieces"]]
+    pieces = [piece for path in sorted(parts) for piece in parts[path]["pieces"]]
+    if not pieces:
+        return []
+    outlines = shapely.from_wkb([piece["outline"] for piece in pieces])
+    pairs = _meeting(pieces, outlines, files, parts)
+    _, groups = connected_components(coo_array((np.ones(len(pairs)), pairs.T), (len(pieces),) * 2), directed=False)
+    totals = Totals(*(np.array([piece[key] for piece in pieces], float) for key in Totals._fields)).merged(groups)
+    members = np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
+    objects: list[SurveyObject] = []
+    for group in np.argsort(-totals.sums[:, 1] / totals.sums[:, 0], kind="stable"):
+        rows, (points, scores), highs = members[group], totals.sums[group], totals.highs[group]
+        first, link = pieces[rows[0]], max(pieces[row]["link"] for row in rows)
+        size = highs[3:6] + highs[:3]
+        if first["is_instance"] or (points >= _FEWEST_POINTS and size.max() >= _LEAST_LINKS * link):
+            values = len(objects), first["label"], scores / points, points, highs[3:6] - size / 2, size
+            outline = outlines[rows[0]] if len(rows) == 1 else closed(shapely.union_all(outlines[rows]), link)
+            height = size[first["up"]] if np.isnan(highs[6]) else highs[6]
+            names = list(dict.fromkeys(files[row].name for row in rows))
+            record = np.array(values, OBJECT)[()]
+            objects.append(
+                SurveyObject(
+                    record, first["class"], height, _tidied(outline, link), names, parts[files[rows[0]]]["crs"]
+                )
+            )
+    return objects
+
+
+def _meeting(
+    pieces: list[Mapping[str, Any]], outlines: np.ndarray, files: list[Path], parts: Mapping[Path, Mapping[str, Any]]
+) -> np.ndarray:
+    """Returns [n, 2], the pieces of one class that touch across the border of neighbouring files.
+
+    Instances may touch without being one, so each joins only its best match in the other file, along a wide front.
+    """
+    links = np.array([piece["link"] for piece in pieces])
+    grown = shapely.buffer(outlines, links / 2, join_style="mitre")
+    pairs, fronts = [], {}
+    for one, other in shapely.STRtree(grown).query(grown, "intersects").T.tolist():
+        if (
+            files[other].name in parts[files[one]]["neighbours"]
+            and files[one] != files[other]
+            and pieces[one]["label"] == pieces[other]["label"]
+        ):
+            if not pieces[one]["is_instance"]:
+                pairs.append((one, other))
+            elif (front := grown[one].intersection(grown[other]).length / 2) > np.sqrt(
+                shapely.area(outlines[[one, other]]).min()
+            ) / 2 + links[one]:
+                fronts[one, other] = front
+    best = {(one, files[other]): other for one, other in sorted(fronts, key=fronts.__getitem__)}
+    pairs += [(one, other) for (one, _), other in best.items() if best.get((other, files[one])) == one]
+    return np.array(pairs, np.int64).reshape(-1, 2)
+
+
+def _tidied(outline: Any, link: float) -> Any:
+    """Without the holes that chance leaves between points, and with outer rings counter-clockwise."""
+    polygons = [
+        orient(
+            shapely.Polygon(
+                part.exterior, [ring for ring in part.interiors if shapely.Polygon(ring).area > (2 * link) ** 2]
+            )
+        )
+        for part in shapely.get_parts(outline)
+    ]
+    return polygons[0] if len(polygons) == 1 else shapely.MultiPolygon(polygons)
