@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Field
 from stratformer.data.classes import ClassMap, Codes
 from stratformer.data.features.base import Feature, Lookup, build_feature, without_paths
 from stratformer.data.features.stored import lacking
-from stratformer.data.fields import as_ids, describe_fields, scalar_field, whole_numbers  # noqa: F401
+from stratformer.data.fields import describe_fields, scalar_field, whole_numbers
 from stratformer.data.frames import (
     METRES_PER_UNIT,
     Glimpse,
@@ -236,21 +236,21 @@ class Preprocessing:
 
         A voxel is represented by its `pick`-th point (counting round), or by a random one given a generator.
         """
-        xyz, origin, priority = points.xyz, self._grid_origin(anchor), None
-        layered = [feature for feature in self._having("strata") if feature.key in points.attributes]
+        priority, position = None, (points.xyz - self._grid_origin(anchor)) / self.voxel_size
+        layers = []
+        for feature in (feature for feature in self._having("strata") if feature.key in points.attributes):
+            layers.append(strata := feature.strata(points.attributes[feature.key]).reshape(-1))
+            position *= np.where(np.isin(np.arange(8), feature.coarse_strata), 0.5, 1).take(strata)[:, None]
+        cells = np.floor(position)
         if isinstance(pick, np.random.Generator):
             priority = pick.random(len(points))
         elif self.voxel_point == "central":
-            offsets = (xyz - origin) / self.voxel_size
-            offsets -= np.floor(offsets) + _NEAR_CENTRE
-            priority = np.einsum("ij,ij->i", offsets, offsets)
-        if layered:  # Each stratum gets a layer of cells of its own.
-            cells = np.floor((xyz - origin) / self.voxel_size)
-            for feature in layered:
-                cells[:, 2] = 8 * cells[:, 2] + feature.strata(points.attributes[feature.key]).reshape(-1)
-            rows, voxel_of_point = voxel_sample(cells, 1.0, np.zeros(3), priority)
-        else:
-            rows, voxel_of_point = voxel_sample(xyz, self.voxel_size, origin, priority)
+            position -= cells
+            position -= _NEAR_CENTRE
+            priority = np.einsum("ij,ij->i", position, position)
+        for strata in layers:  # Each stratum gets a layer of cells of its own.
+            cells[:, 2] = 8 * cells[:, 2] + strata
+        rows, voxel_of_point = voxel_sample(cells, 1.0, np.zeros(3), priority)
         if not isinstance(pick, np.random.Generator) and pick:
             counts = np.bincount(voxel_of_point)
             order = np.lexsort([voxel_of_point] if priority is None else [priority, voxel_of_point])

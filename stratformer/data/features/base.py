@@ -47,6 +47,7 @@ class Feature:
         lengths: the settings that are lengths, which follow the unit when a recipe is scaled.
         paths: the settings that name files. No checkpoint stores them, so what is loaded belongs in `state_dict`.
         needs_metres: it has lengths built in, and works in no other unit.
+        coarse_strata: those of its `strata` whose voxels are twice as large, such as the bare ground.
         stored: the name under which `Points.attributes` carries what `read` returns; None if nothing is read.
         fields: those that a file must have.
         key: the name under which `Points.attributes` carries the results of `fit` and `measure`.
@@ -56,6 +57,7 @@ class Feature:
     lengths: ClassVar[tuple[str, ...]] = ()
     paths: ClassVar[tuple[str, ...]] = ()
     needs_metres: ClassVar[bool] = False
+    coarse_strata: ClassVar[tuple[int, ...]] = ()
     if TYPE_CHECKING:
         key: str
 

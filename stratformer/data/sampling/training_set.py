@@ -103,10 +103,11 @@ class TrainingSet:
         ``crop_points`` is the most voxels in a sample, and ``label_counts`` the points of each class.
         """
         surveys = [scene.survey for scene in self._scenes]
-        rng = np.random.default_rng(0)
+        spacings, rng = [scene.spacing for scene in self._scenes], np.random.default_rng(0)
         crops = [self._plain_crop(index, rng) for index in rng.choice(self._scene_of_sample, _MEASURED_CROPS)]
         return {
-            "spacing": float(np.median([scene.spacing for scene in self._scenes])),
+            "spacing": float(np.median(spacings)),
+            "spacing_range": [min(spacings), max(spacings)],
             "extent": np.median([survey.extent for survey in surveys], axis=0).tolist(),
             "crop_extent": np.median([np.ptp(crop, axis=0) for crop in crops], axis=0).tolist(),
             "crop_points": int(self._size_bounds.max()),

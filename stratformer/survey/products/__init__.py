@@ -1,4 +1,4 @@
-"""What a client orders besides labelled points: terrain, surface and canopy rasters, heights, and a table of objects."""
+"""What a client orders besides labels: rasters of terrain and canopy, heights, and a table of objects."""
 
 from stratformer.survey.products.order import Products
 

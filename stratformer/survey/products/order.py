@@ -38,7 +38,7 @@ class Products:
     object_classes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        require(self.cell is None or self._on_grid, "--cell is for rasters. Add --terrain, --surface or --canopy.")
+        require(self.cell is None or bool(self), "--cell is for rasters. Add --terrain, --surface or --canopy.")
         require(bool(self.objects) or not self.object_classes, "--object-classes is for a table. Add --objects FILE.")
         require(
             not self.objects or self._table in _TABLES, f"--objects {self.objects} must end in {', '.join(_TABLES)}."

@@ -19,11 +19,9 @@ from stratformer.evaluation.tables import write_csv
 from stratformer.settings import require
 from stratformer.survey.products.objects import SurveyObject
 
-_COLUMNS = {
-    **{"id": "INTEGER", "class": "TEXT", "label": "INTEGER", "score": "DOUBLE", "points": "INTEGER"},
-    **dict.fromkeys(("x", "y", "z", "size_x", "size_y", "size_z", "height", "area"), "DOUBLE"),
-    **{"files": "TEXT", "crs": "TEXT"},
-}
+_LENGTHS = dict.fromkeys(("x", "y", "z", "size_x", "size_y", "size_z", "height", "area"), "DOUBLE")
+_COLUMNS = {"id": "INTEGER", "class": "TEXT", "label": "INTEGER", "score": "DOUBLE", "points": "INTEGER"}
+_COLUMNS |= {**_LENGTHS, "files": "TEXT", "crs": "TEXT"}
 
 
 def write_table(path: Path, objects: Sequence[SurveyObject], crs: str | None) -> None:
@@ -82,7 +80,9 @@ def _write_geopackage(path: Path, objects: Sequence[SurveyObject], crs: str | No
         )
     package = MemoryGeoPackage.create(flavor="EPSG")
     fields = [Field(name, kind) for name, kind in _COLUMNS.items()]
-    package.create_feature_class("objects", system, "MULTIPOLYGON", fields=fields, geom_name="outline")
+    package.create_feature_class(
+        "objects", system, "MULTIPOLYGON", fields=fields, geom_name="outline", spatial_index=False
+    )
     with closing(package.connection) as connection:
         for each in objects:
             parts = shapely.get_parts(_outline_in(each, crs))
@@ -92,5 +92,6 @@ def _write_geopackage(path: Path, objects: Sequence[SurveyObject], crs: str | No
                 f"INSERT INTO objects ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", [*row.values()]
             )
         connection.commit()
+        connection.execute("PRAGMA user_version = 10300")  # Nothing newer is used, and GDAL 3.6 warns of 1.4.
         with atomic_path(path) as partial, closing(sqlite3.connect(partial)) as file:
             connection.backup(file)

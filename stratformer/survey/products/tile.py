@@ -14,7 +14,7 @@ from stratformer.io import CloudReader, PointCloud
 
 MARGIN = 100.0  # metres; no point further from a file changes its products
 _ROLES = {
-    "ground": (r"^(ground|terrain|bare.earth|floor)$", (2,)),
+    "ground": (r"^(ground|terrain|bare.earth)$", (2,)),
     "vegetation": (r"veg|tree|canopy|shrub|bush", (3, 4, 5)),
     "building": (r"building|roof|house", (6,)),
     "noise": (r"noise|outlier", (7, 18)),

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from stratformer.data.setup import open_dataset
+from stratformer.data.sources import open_dataset
 from stratformer.errors import InputError
 from tests.data.benchmarks.miniatures import save_arrays
 

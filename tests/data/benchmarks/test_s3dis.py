@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from stratformer.data.setup import open_dataset
+from stratformer.data.sources import open_dataset
 from stratformer.errors import InputError
 from tests.data.benchmarks.miniatures import S3DIS_DEFECTS, S3DIS_LAYOUTS, S3DIS_ROOMS, s3dis_room
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from stratformer.data.setup import open_dataset
+from stratformer.data.sources import open_dataset
 from stratformer.errors import InputError
 from tests.data.benchmarks.miniatures import ALIGNMENT, SCANNET_LAYOUTS, SCANNET_SPLITS, scannet_scan
 

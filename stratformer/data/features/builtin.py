@@ -1,1 +1,0 @@
-from stratformer.data.fields import describe_fields, scalar_field  # noqa: F401
