@@ -34,7 +34,7 @@ class SpooledScene:
         self.num_rows = self.num_usable = 0
         self.unit_known = False
         self.low, self.high = np.full(3, np.inf), np.full(3, -np.inf)
-        self._voxel_size, self._tiling = preprocessing.voxel_size, tiling
+        self._preprocessing, self._voxel_size, self._tiling = preprocessing, preprocessing.voxel_size, tiling
         # In voxels: the tiles' margin, the features' halo around that, and one for points off their voxel's centre.
         self._reach = tiling.margin() + preprocessing.halo / preprocessing.voxel_size + 1
         self._spool = Spool(scratch)
@@ -42,7 +42,7 @@ class SpooledScene:
     @property
     def reach(self) -> float:
         """How far away, in scene units, a point outside the scene can still change a result."""
-        return (self._reach + 1) * self._voxel_size
+        return max((self._reach + 1) * self._voxel_size, self._preprocessing.context)
 
     def add(self, points: Points, num_rows: int) -> None:
         """Add the usable points of the next `num_rows` rows."""
@@ -71,22 +71,26 @@ class SpooledScene:
                 f"of {self._voxel_size}. Remove the stray points, or set the coordinates of missing ones to NaN."
             )
         last = voxel_centres(self._from_minimum(self.high), self._voxel_size)
-        yield from self._divide(self._spool, Box.of_scene(last, self._tiling.shift))
+        lookups = self._preprocessing.fit(
+            lambda: (self._from_minimum(piece["xyz"]) for piece in self._spool.pieces()), np.zeros(3)
+        )
+        for spool, box in self._divide(self._spool, Box.of_scene(last, self._tiling.shift)):
+            yield self._preprocessing.add_fitted(self._load(spool), lookups), box
 
-    def _divide(self, spool: Spool, box: Box) -> Iterator[tuple[Points, Box]]:
+    def _divide(self, spool: Spool, box: Box) -> Iterator[tuple[Spool, Box]]:
         axis = int(np.argmax(box.size[:2]))  # Never z: a height needs its whole column.
         # Halves much narrower than their margins would repeat the same points many times.
         if spool.num_records <= POINTS_PER_BLOCK or box.size[axis] <= max(2 * self._reach, self._tiling.full_width):
             if spool.num_records:
-                yield self._load(spool), box
+                yield spool, box
             return
         halves = box.halves(axis)
         lower, upper = Spool(self.scratch), Spool(self.scratch)
         cut = halves[0].high[axis]
         for piece in spool.pieces():
             position = voxel_centres(self._from_minimum(piece["xyz"][:, axis], axis), self._voxel_size)
-            lower.append(piece[position < cut + self._reach])
-            upper.append(piece[position >= cut - self._reach])
+            lower.append(piece.compress(position < cut + self._reach))
+            upper.append(piece.compress(position >= cut - self._reach))
         spool.close()
         yield from self._divide(lower, halves[0])
         yield from self._divide(upper, halves[1])
@@ -103,8 +107,13 @@ class SpooledScene:
         )
 
     def _from_minimum(self, coordinates: np.ndarray, axis: int | slice = slice(None)) -> np.ndarray:
-        """Scans lie exactly on voxel borders. Rounding removes the last bits, which depend on the origin."""
-        decimals = 5 - math.floor(math.log10(self._voxel_size))
+        """Scans lie exactly on voxel borders. Rounding removes the last bits, which depend on the origin.
+
+        A model that must not depend on how a file was written gets at most 250 steps a voxel, which also removes
+        what a conversion from feet left over.
+        """
+        is_steady = self._preprocessing.voxel_point == "central"
+        decimals = -math.floor(math.log10(self._voxel_size / (25 if is_steady else 1e5)))
         return np.round(coordinates - self.low[axis], decimals)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -66,6 +66,9 @@ class Block:
         self._preprocessing, self._tiling, self._protocol = preprocessing, tiling, protocol
         self._points = preprocessing.add_heights(points, _SCENE_MINIMUM)
         self._shown, self._voxel_of_point = preprocessing.sample_voxels(self._points, _SCENE_MINIMUM)
+        if preprocessing.voxel_point == "central":  # The network's sampling starts from the first voxel.
+            order = np.lexsort(points.xyz[self._shown].T)
+            self._shown, self._voxel_of_point = self._shown[order], np.argsort(order)[self._voxel_of_point]
         self._centres = voxel_centres(points.xyz[self._shown], preprocessing.voxel_size)
         self._own_points = np.bincount(self._voxel_of_point[self.rows >= 0], minlength=len(self._shown))
         self._voxels_vote = protocol == Protocol((View(),))
@@ -90,13 +93,13 @@ class Block:
         """In a first pass, the sample's rows are the tile's voxels, in their order."""
         tile = look.tile
         if self._voxels_vote:
-            sample = self._preprocessing.to_sample(self._points.take(self._shown[tile.voxels]))
+            sample = self._preprocessing.to_sample(self._points.take(self._shown[tile.voxels]), anchor=_SCENE_MINIMUM)
             return PassInput(look, sample, tile.voxels, slice(None), tile.weights)
         members, places = self.members(tile)
         points, anchor = self._seen_from(look.view, members)
         shown, voxels = self._preprocessing.sample_voxels(points, anchor, look.turn or 0)
         voting = slice(None) if look.turn is None else shown
-        sample = self._preprocessing.to_sample(points.take(shown))
+        sample = self._preprocessing.to_sample(points.take(shown), anchor=anchor)
         return PassInput(look, sample, members[voting], voxels[voting], tile.weights[places[voting]])
 
     def count_owned(self, tile: Tile) -> int:
@@ -124,7 +127,7 @@ class Block:
         """The points turned as the view says, and the anchor of its voxel grid."""
         points = self._points.take(members)
         if view.quarter_turns:
-            points = replace(points, xyz=points.xyz @ view.rotation.T)
+            points = points.mapped(view.rotation)
         return points, _SCENE_MINIMUM - view.grid_shift * self._preprocessing.voxel_size
 
 
