@@ -3,6 +3,7 @@
 defaults:
   - override /data: folder
   - override /model: semantic
+  - override /model/backbone: lidar
 
 data:
   label_field: classification
@@ -13,6 +14,7 @@ data:
     - {name: building, codes: 6}
   # The other ASPRS codes (never classified, noise, water, wires, bridges, ...), and Lidar HD's own from 64.
   ignore: [0, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 64, 65, 66, 67]
+  unit: m
   voxel_size: 0.35
   # No intensity or colour: they differ between sensors, or are missing.
   features: [returns, "height:1.5", "height:10", "relief:1", "relief:4", "relief:12", "shape:10", "shape:32"]
@@ -26,15 +28,6 @@ data:
     terrain: {probability: 0.6, degrees: 35, fold_degrees: 35, wavelength: [8, 100]}
     tilt: {probability: 0.3, degrees: 10}
 
-model:
-  backbone:
-    channels: [32, 48, 64, 96]
-    depths: [1, 2, 2, 2]
-    heads: [2, 3, 4, 6]
-    norm: layer  # a step holds one crop
-    point_mlp: 64
-    drop_path: 0.0
-
 loss:
   class_weights: [1.5, 1, 1, 1]
   lovasz_weight: 0.7
@@ -44,8 +37,8 @@ optimizer:
   weight_decay: 0.05
 
 tiling:
-  max_points: 8000
-  overlap: 0.5  # wide margins keep the labels from depending on where the tiles are cut
+  max_points: 100000
+  overlap: 0.05
 
 trainer:
   max_steps: 7000
