@@ -37,6 +37,7 @@ class Terrain(Feature):
     views: Annotated[Count, Field(le=4)] = 2
 
     channels: ClassVar[int] = 13
+    coarse_strata: ClassVar[tuple[int, ...]] = (1,)
     needs_metres: ClassVar[bool] = True
     paths: ClassVar[tuple[str, ...]] = ("weights",)
 
@@ -57,7 +58,7 @@ class Terrain(Feature):
         return np.stack([*lengths, count / MOST_COUNTED, *(2 * beliefs), ground, building, noise], axis=1)
 
     def state_dict(self) -> Mapping[str, Tensor]:
-        return self._network.state_dict()
+        return {name: tensor for name, tensor in self._network.state_dict().items() if tensor.is_floating_point()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self.__dict__["_network"] = _network_with(state)

@@ -64,7 +64,7 @@ class TerrainNetwork(nn.Module):
 
 
 def _misfits(points: Tensor, belief: Tensor) -> Tensor:
-    """How each candidate lies to planes through the believed ground of the other cells around it, and how good they are."""
+    """How each candidate lies to planes through the believed ground around its cell, and how well those fit."""
     size = points.shape[-2:]
     x = points[:, :, 0].double() + torch.arange(size[0])[:, None]
     y = points[:, :, 1].double() + torch.arange(size[1])
