@@ -38,6 +38,11 @@ def fit_planes(xyz: np.ndarray, count: int) -> Planes:
     centroids = patches.mean(axis=1)
     patches -= centroids[:, None]
     covariance = np.einsum("akn,bkn->abn", patches, patches).astype(np.float64) / len(neighbours)
+    return planes_from(covariance, centroids)
+
+
+def planes_from(covariance: np.ndarray, centroids: np.ndarray) -> Planes:
+    """The planes of point sets with `covariance` [3, 3, n], whose `centroids` [3, n] are measured from the point."""
     normals = _thinnest_direction(covariance)
     thickness = np.sqrt(np.einsum("an,abn,bn->n", normals, covariance, normals).clip(min=0))
     columns = normals.T, -(centroids * normals).sum(axis=0), thickness, np.sqrt(np.trace(covariance))
