@@ -17,6 +17,7 @@ from stratformer.inference.tiles.tiling import Box, voxel_centres
 
 POINTS_PER_BLOCK = 1_000_000
 _WIDEST_SCENE = 2.0**36  # voxels; float64 then still resolves a small part of one
+_GRID_PERIOD = 64  # voxels; the coarser grids of features and networks repeat after so many
 _OWN_COLUMNS = ("xyz", "row", "superpoints")
 
 
@@ -26,6 +27,7 @@ class SpooledScene:
     Attributes:
         num_rows: rows of the source, usable or not.
         low, high: float64 [3], the corners of the usable points.
+        anchor: float64 [3] or None, a corner that the grids share with those of adjacent scenes.
         unit_known: whether a CRS, the user or an earlier check has settled the unit, so that it needs no guess.
     """
 
@@ -33,6 +35,7 @@ class SpooledScene:
         self.name, self.scratch = name, scratch
         self.num_rows = self.num_usable = 0
         self.unit_known = False
+        self.anchor: np.ndarray | None = None
         self.low, self.high = np.full(3, np.inf), np.full(3, -np.inf)
         self._preprocessing, self._voxel_size, self._tiling = preprocessing, preprocessing.voxel_size, tiling
         # In voxels: the tiles' margin, the features' halo around that, and one for points off their voxel's centre.
@@ -70,6 +73,9 @@ class SpooledScene:
                 f"{self.name}: the points reach from {self.low.tolist()} to {self.high.tolist()}, too far for voxels "
                 f"of {self._voxel_size}. Remove the stray points, or set the coordinates of missing ones to NaN."
             )
+        if self.anchor is not None:
+            period = _GRID_PERIOD * self._voxel_size
+            self.low = self.anchor + np.floor((self.low - self.anchor) / period) * period
         last = voxel_centres(self._from_minimum(self.high), self._voxel_size)
         lookups = self._preprocessing.fit(
             lambda: (self._from_minimum(piece["xyz"]) for piece in self._spool.pieces()), np.zeros(3)

@@ -90,8 +90,9 @@ def _describe_sheet(
             near = (np.minimum(column, row) >= _SIDE - MARGIN) & (np.maximum(column, row) < 2 * _SIDE + MARGIN)
             parts.append(others[near])
     seen = np.sort(np.concatenate(parts))
-    (west, width), (south, depth) = ((int(axis.min()), int(np.ptp(axis)) + 1) for axis in cells.cell_of(seen))
-    raster, _ = cells.rasterise(cells.moved(seen, -west, -south), (width + -width % STRIDE, depth + -depth % STRIDE))
+    column, row = (axis // STRIDE * STRIDE for axis in cells.cell_of(seen))
+    west, south = int(column.min()), int(row.min())
+    raster, _ = cells.rasterise(cells.moved(seen, -west, -south), (np.ptp(column) + STRIDE, np.ptp(row) + STRIDE))
     column, row = np.indices(raster.counts.shape) + np.array([west - _SIDE, south - _SIDE])[:, None, None]
     own = (raster.counts > 0) & (np.minimum(column, row) >= 0) & (np.maximum(column, row) < _SIDE)
     return (column * _SIDE + row)[own].astype(np.int32), describe_cells(network, raster, own, views)
