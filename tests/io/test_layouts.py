@@ -14,7 +14,8 @@ CHANNELS = ("red", "green", "blue")
 
 
 def ply(count, names="xyz"):
-    return f"ply\nformat ascii 1.0\nelement vertex {count}\n{''.join(f'property float {n}{chr(10)}' for n in names)}end_header\n"
+    properties = "".join(f"property float {name}\n" for name in names)
+    return f"ply\nformat ascii 1.0\nelement vertex {count}\n{properties}end_header\n"
 
 
 def pcd(width, height=1, names="xyz"):
