@@ -38,6 +38,10 @@ optimizer:  # with the settings of the group's file, such as betas
 schedule:
   _target_: null  # a torch scheduler of your own
 
+finetuning:  # when init_from gives every weight. Each gives way to an optimizer.lr or schedule.warmup of your own.
+  lr_scale: 0.1  # factor on optimizer.lr
+  warmup: 0.3
+
 loss:
   _target_: stratformer.losses.SemanticLoss
   class_weights: null  # one per class, or {name: weight} with 1 for the others

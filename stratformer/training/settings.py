@@ -2,7 +2,7 @@
 
 import multiprocessing
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
@@ -18,7 +18,7 @@ _SECTIONS = (
     *("data", "model", "loss", "optimizer", "schedule", "validation"),
     *("tiling", "evaluation", "module", "loader", "trainer"),
 )
-_OPTIONAL_SECTIONS = ("instance_loss", "instances", "logger", "callbacks")
+_OPTIONAL_SECTIONS = ("instance_loss", "instances", "finetuning", "logger", "callbacks")
 
 
 @settings()
@@ -49,6 +49,12 @@ class GroupSettings:
     block_lr_scale: NonNegative
     weight_decay: NonNegative
     decay_all: bool
+
+
+@settings("finetuning")
+class FinetuningSettings:
+    lr_scale: Positive | None = None
+    warmup: NonNegative | None = None
 
 
 @settings("validation")
@@ -102,6 +108,7 @@ class Settings:
     run: RunSettings
     loader: LoaderSettings
     groups: GroupSettings
+    finetuning: FinetuningSettings
     validation: ValidationSettings
     loop: LoopSettings
     wandb: WandbSettings | None
@@ -118,10 +125,19 @@ class Settings:
             _pick(RunSettings, config),
             LoaderSettings(**{key: value for key, value in config["loader"].items() if key != "_target_"}),
             _pick(GroupSettings, config["optimizer"]),
+            FinetuningSettings(**config.get("finetuning") or {}),
             ValidationSettings(**config["validation"]),
             _pick(LoopSettings, config["trainer"]),
             None if wandb is None or "_target_" in wandb else WandbSettings(**wandb),
         )
+
+    def finetuned(self, gentle: FinetuningSettings) -> "Settings":
+        """With the rate and warm-up for weights that are trained already."""
+        schedule = dict(self.config["schedule"])
+        if gentle.warmup is not None and schedule.get("_target_") is None:
+            schedule["warmup"] = gentle.warmup
+        groups = replace(self.groups, lr=self.groups.lr * (gentle.lr_scale or 1))
+        return replace(self, config={**self.config, "schedule": schedule}, groups=groups)
 
 
 def without(schema: type, section: Config) -> dict[str, Any]:

@@ -103,3 +103,14 @@ def test_torchs_classes_need_no_file(tmp_path):
     assert train(tmp_path, *SEMANTIC, *chosen, "schedule.gamma=0.5", *with_callback("Watch")) == 0
     assert [step["lr"] for step in Watch.steps] == pytest.approx([0.004, 0.002, 0.001])
     assert "square_avg" in load(tmp_path)["optimizer_states"][0]["state"][0]
+
+
+def test_trained_weights_get_a_gentler_rate_unless_one_is_chosen(tmp_path):
+    run = [*SEMANTIC, "trainer.max_steps=1", *with_callback("Watch")]
+    assert train(tmp_path / "parent", *run) == 0
+    run.append(f"init_from={tmp_path}/parent/checkpoints/last.ckpt")
+    for number, (override, peak) in enumerate(
+        [("seed=1", 0.0004), ("optimizer.lr=0.004", 0.004), ("data.features=[constant]", 0.004)]
+    ):
+        assert train(tmp_path / str(number), *run, override) == 0
+        assert Watch.steps[0]["lr"] == pytest.approx(peak)

@@ -63,6 +63,8 @@ def nobody_logged_in(tmp_path_factory):
             patch.setenv(name, str(home / name))
         for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"):
             patch.delenv(name, raising=False)
+        patch.setenv("WANDB_PROJECT", "from-variable")
+        patch.setenv("WANDB_NAME", "named")
         wandb.teardown()
         yield
         wandb.teardown()
@@ -113,8 +115,10 @@ def test_the_best_checkpoint_is_an_artifact(run):
     assert [entry.path for entry in model.manifest.contents] == ["best.ckpt"]
 
 
-def test_a_resumed_run_keeps_its_id(folder):
+def test_a_resumed_run_keeps_its_id_and_wandbs_variables_count(folder):
     runs = offline_runs(folder)
+    assert all(run.info.resume for run in runs)  # without which `wandb sync` keeps only one part's history
+    assert {(run.info.project, run.info.display_name) for run in runs} == {("from-variable", "named")}
     assert len(runs) == 2 and {run.info.run_id for run in runs} == {load(folder)["stratformer"]["run"]["wandb"]["id"]}
 
 

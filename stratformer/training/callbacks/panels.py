@@ -1,6 +1,5 @@
 """The W&B panels of a validation: tables, the confusion matrix, and scenes in 3D."""
 
-import colorsys
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +8,9 @@ import numpy as np
 from stratformer.data.points import Points
 from stratformer.evaluation.scores import Evaluation
 from stratformer.inference.tiles.voting import Segmentation
+from stratformer.viz.palette import class_colour
 
 _GREY, _RIGHT, _WRONG = (128, 128, 128), (205, 205, 205), (220, 40, 40)
-_GOLDEN_ANGLE = 0.381966  # of a turn: neighbouring ids get distant hues
 
 
 @dataclass
@@ -81,5 +80,4 @@ def _ratio(part: int, whole: int) -> float | None:
 
 def _colours(ids: np.ndarray) -> np.ndarray:
     distinct, index = np.unique(ids, return_inverse=True)
-    hues = [colorsys.hsv_to_rgb(number * _GOLDEN_ANGLE % 1, 0.7, 240) if number >= 0 else _GREY for number in distinct]
-    return np.round(hues)[index]
+    return np.array([list(bytes.fromhex(class_colour(int(number))[1:])) for number in distinct])[index]

@@ -23,7 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 from stratformer.errors import InputError
 from stratformer.launch import launched
 from stratformer.settings import require
-from stratformer.training.config.experiments import read_experiment
+from stratformer.training.config.experiments import read_experiment, yield_finetuning
 from stratformer.training.config.mistakes import explain
 from stratformer.training.config.overrides import PATH_KEYS, escaped, literal_path, options, quoted, split_override
 from stratformer.training.run.console import console
@@ -77,7 +77,7 @@ class Command:
             config.hydra.runtime.output_dir = escaped(folder) if folder else "???"
             HydraConfig.instance().set_config(config)
             task = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-            return _resolved(task, folder)
+            return _resolved(task, folder, self._overrides)
         except _CONFIG_ERRORS as error:
             raise self._explained(error) from error
         finally:
@@ -142,7 +142,9 @@ class Command:
         return InputError(explain(error, self._hydra.config_loader, self.config_name, self._overrides))
 
 
-def _resolved(config: DictConfig, folder: str | None) -> dict[str, Any]:
+def _resolved(config: DictConfig, folder: str | None, overrides: list[str]) -> dict[str, Any]:
+    if config.get("finetuning"):
+        yield_finetuning(config, dict(map(split_override, overrides)))
     if "run_dir" in config:
         config.run_dir = folder and escaped(folder)
     return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
@@ -155,8 +157,9 @@ def _find_modules_in(folders: list[str]) -> None:
 def _run_job(task: Task, folders: list[str], config: DictConfig) -> float:
     _find_modules_in(folders)
     job = HydraConfig.get()
+    overrides = list(job.overrides.task)
     try:
-        score = task(_resolved(config, job.runtime.output_dir), list(job.overrides.task))
+        score = task(_resolved(config, job.runtime.output_dir, overrides), overrides)
     except Exception as error:  # Hydra goes on, and at the end tells only of the first failure
         print(f"error: the run in {job.runtime.output_dir} failed: {error}", file=sys.stderr)
         raise

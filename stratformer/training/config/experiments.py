@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from stratformer.errors import InputError
 from stratformer.settings import require
-from stratformer.training.config.overrides import escaped
+from stratformer.training.config.overrides import escaped, flatten
 
 CONFIG_VERSION = 2
 
@@ -31,9 +31,18 @@ def read_experiment(path: Path, overridden: Collection[str]) -> DictConfig:
         if content and "defaults" not in content and all(key in content for key in _OF_A_RUN):
             return _repeating(upgraded(content), overridden)
         with path.open("rb") as file:
-            return cast(DictConfig, OmegaConf.load(file))
+            node = cast(DictConfig, OmegaConf.load(file))
+        yield_finetuning(node, flatten(content or {}))
+        return node
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise InputError(f"The experiment file {path} is not valid YAML: {error}") from error
+
+
+def yield_finetuning(config: DictConfig, chosen: Collection[str]) -> None:
+    """Switch off the fine-tuning default for a rate or a warm-up that is among the keys that the user has `chosen`."""
+    for key, default in (("optimizer.lr", "finetuning.lr_scale"), ("schedule.warmup", "finetuning.warmup")):
+        if key in chosen and default not in chosen:
+            OmegaConf.update(config, default, None, force_add=True)
 
 
 def upgraded(config: dict[str, Any]) -> dict[str, Any]:
@@ -47,6 +56,8 @@ def upgraded(config: dict[str, Any]) -> dict[str, Any]:
             if section.get(key) == old:
                 section[key] = None
         config["optimizer"] = {"kind": "adamw", **config["optimizer"]}
+        if config.get("init_from"):
+            config["finetuning"] = {"lr_scale": None, "warmup": None}
     return config
 
 

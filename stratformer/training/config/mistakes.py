@@ -2,8 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping
-from typing import Any, cast
+from typing import cast
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -11,7 +10,7 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from stratformer.training.config.overrides import options, split_override
+from stratformer.training.config.overrides import flatten, options, split_override
 
 
 def explain(error: Exception, loader: ConfigLoader, config_name: str, overrides: list[str]) -> str:
@@ -36,15 +35,6 @@ def explain(error: Exception, loader: ConfigLoader, config_name: str, overrides:
     key = getattr(cause, "full_key", None)
     lines = dict.fromkeys([text.splitlines()[0], str(cause).strip().splitlines()[0]])
     return ": ".join(lines) + (f" (at {key})" if key else "")
-
-
-def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The entries of nested dicts by their dotted names."""
-    flat = {}
-    for key, value in node.items():
-        nested = isinstance(value, Mapping) and value
-        flat.update(flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
-    return flat
 
 
 def _known_keys(loader: ConfigLoader, config_name: str, groups: list[str]) -> list[str]:

@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Mapping
 from importlib.resources import files
+from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
@@ -36,6 +38,15 @@ def escaped(text: str) -> str:
 
 def quoted(text: str | None) -> str:
     return "null" if text is None else QuotedString(escaped(text), Quote.single).with_quotes()
+
+
+def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The entries of nested dicts by their dotted names."""
+    flat = {}
+    for key, value in node.items():
+        nested = isinstance(value, Mapping) and value
+        flat.update(flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
+    return flat
 
 
 def options(group: str) -> list[str]:

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from stratformer.training.config.mistakes import flatten
+from stratformer.training.config.overrides import flatten
 from stratformer.training.settings import Config
 
 # These change where and how fast a run goes, but not what it learns.
 _FREE_TO_CHANGE = (
     *("run_dir", "resume", "init_from", "allow_import", "compile", "threads", "loader", "logger", "callbacks"),
     *("config_version", "checkpoint_every_steps", "checkpoint_every_minutes", "*.activation_checkpointing"),
+    "finetuning",  # a resumed run keeps what it started with
     *("data.root", "data.cache_dir", "data.dataset.splits", "validation.every_steps", "validation.every_epochs"),
     *("trainer.val_check_interval", "trainer.check_val_every_n_epoch", "trainer.log_every_n_steps"),
     *("trainer.enable_progress_bar", "trainer.devices", "trainer.num_nodes", "trainer.max_time", "trainer.profiler"),

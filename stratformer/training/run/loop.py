@@ -19,6 +19,7 @@ from stratformer.training.run.preparation import Run
 from stratformer.training.run.resuming import Resumption
 from stratformer.training.run.trainer import build_callbacks, build_trainer
 from stratformer.training.run.wandb_run import start_loggers
+from stratformer.training.settings import FinetuningSettings
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +36,14 @@ class Outcome:
 
 def fit(run: Run, cleanup: ExitStack) -> Outcome:
     settings, course, checkpoint = run.settings, run.course, run.checkpoint
+    _describe(run)
+    if gentle := checkpoint.run.get("finetuning"):
+        settings = settings.finetuned(FinetuningSettings(**gentle))
+        log.info("Fine-tuning at a peak rate of %g. optimizer.lr sets another.", settings.groups.lr)
     module = Slot("module").build(settings.config["module"], checkpoint, run.criterion, settings, course.total_steps)
     datamodule = run.loader_class(
         run.samples, run.plan, checkpoint.model.geometry_builder, run.validation.scenes, course, run.loader
     )
-    _describe(run)
     saver = _saver(run, module.evaluation.higher_is_better(settings.validation.monitor))
     trainer = build_trainer(
         settings,

@@ -5,7 +5,7 @@ import logging
 import os
 import zlib
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -44,7 +44,7 @@ class Run:
     Attributes:
         trainer: Says what the trainer settings mean. It never trains, as it does not know the run's course.
         resumed_step: The step of the checkpoint that the run continues from, if any.
-        starts_trained: Whether the weights before the first step are worth validating.
+        starts_trained: Whether `init_from` gave every weight.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -124,11 +124,13 @@ class Run:
         )
         if run.init_from:
             self.starts_trained = load_pretrained(self.checkpoint, run.init_from, run.allow_import)
+            if self.starts_trained:
+                self.checkpoint.run["finetuning"] = asdict(self.settings.finetuning)
             known = set(self.checkpoint.trained_on)
             if seen := [scene.location for scene in self.validation.scenes if scene.content_hash in known]:
                 raise InputError(
                     f"{run.init_from} or one of its ancestors was trained on {len(seen)} of the val scans, such as "
-                    f"{seen[0]}, so their score would not be a held-out one. Move them to train, and validate on others."
+                    f"{seen[0]}, so their score is no held-out one. Move them to train, and validate on others."
                 )
 
     def _resume(self) -> None:

@@ -25,6 +25,7 @@ _CONNECT_SECONDS = 30
 
 def start_loggers(settings: Settings, folder: Path, facts: Mapping[str, Any], cleanup: ExitStack) -> list[Logger]:
     """Return the run's loggers, which have been given its config and `facts`."""
+    outer_run = getattr(sys.modules.get("wandb"), "run", None)  # a notebook's, which Lightning logs into
     loggers = [
         build_plugin(section, f"logger.{name}", save_dir=str(folder))
         for name, section in (settings.config.get("logger") or {}).items()
@@ -38,7 +39,7 @@ def start_loggers(settings: Settings, folder: Path, facts: Mapping[str, Any], cl
         for method in ("log_metrics", "log_hyperparams", "save", "finalize"):
             setattr(logger, method, guard(getattr(logger, method)))
         logger.log_hyperparams({**settings.config, "run": dict(facts)})
-        if isinstance(logger, WandbLogger):  # or the next run of this process would log into it
+        if isinstance(logger, WandbLogger) and not outer_run:  # or the next run of this process would log into it
             cleanup.callback(guard(lambda logger: logger.experiment.finish(int(any(sys.exc_info())))), logger)
     return loggers
 
