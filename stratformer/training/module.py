@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from stratformer.checkpoint.format import Checkpoint
 from stratformer.data.sources.scenes import Scene
-from stratformer.evaluation.scenes import SceneCallback, add_scenes, new_evaluation
+from stratformer.evaluation.scenes import add_scenes, new_evaluation
 from stratformer.settings import require
 from stratformer.structures.batch import PointBatch
 from stratformer.training.optimisation import build_optimisation
@@ -62,7 +62,7 @@ class SegmentationModule(LightningModule):
         self.criterion: Any = criterion
         self.figures: dict[str, float] = {}
         self.evaluation = new_evaluation(checkpoint)
-        self.on_scene: SceneCallback | None = None
+        self.on_scene: Callable[..., object] | None = None
         self._skips_in_a_row = 0
         self._watch_queries = checkpoint.is_panoptic
         self._forward: Callable[[PointBatch], Any] = self.model.__call__
