@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -69,15 +68,6 @@ def add_scenes(
         if on_scene is not None and scene.points is not None:
             on_scene(scene.name, scene.points, result)
         started = time.perf_counter()
-
-
-def evaluate_scenes(
-    checkpoint: Checkpoint, scenes: Sequence[Scene], rank: int = 0, world_size: int = 1, **options: Any
-) -> Evaluation:
-    """Until its callers have moved to `add_scenes`."""
-    evaluation = new_evaluation(checkpoint)
-    add_scenes(evaluation, checkpoint, scenes[rank::world_size], **options)
-    return evaluation.over_ranks()
 
 
 @dataclass
