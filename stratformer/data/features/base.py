@@ -35,6 +35,7 @@ FEATURES = Slot(
         "height": "stratformer.data.features.heights:Height",
         "relief": "stratformer.data.features.heights:Relief",
         "terrain": "stratformer.data.features.terrain:Terrain",
+        "patch": "stratformer.data.features.patch:Patch",
     },
 )
 
