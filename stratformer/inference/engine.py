@@ -15,7 +15,7 @@ from stratformer.checkpoint.settings import InstanceSettings
 from stratformer.data.points import Points
 from stratformer.errors import InputError
 from stratformer.inference.instances.extraction import SceneInstances, extract_instances
-from stratformer.inference.network import Network, choose_device  # noqa: F401
+from stratformer.inference.network import Network
 from stratformer.inference.plausibility import warn_about_spacing
 from stratformer.inference.prefetch import prefetch
 from stratformer.inference.tiles.blocks import POINTS_PER_BLOCK, SpooledScene

@@ -11,7 +11,8 @@ from stratformer.checkpoint.settings import Tiling
 from stratformer.data.classes import ClassMap
 from stratformer.data.preprocessing import Preprocessing
 from stratformer.errors import InputError
-from stratformer.inference.engine import Engine, choose_device
+from stratformer.inference.engine import Engine
+from stratformer.inference.network import choose_device
 from stratformer.inference.tiles.blocks import SpooledScene
 from stratformer.io import PointCloud
 

@@ -1,11 +1,15 @@
 """A robot's loop: frames and records in, objects out."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
+import torch
 
 from stratformer import Predictor
 from stratformer.data.demo import DemoDataset
 from stratformer.errors import InputError
+from stratformer.models import PanopticOutput, PanopticSegmenter, QueryPrediction
 
 
 @pytest.fixture(scope="module")
@@ -86,3 +90,25 @@ def test_a_stream_of_like_frames_is_checked_once(rooms_model, frame, monkeypatch
     for factor, expected in [(1, 1), (1.05, 1), (3.28, 2)]:
         predictor.predict(frame[0] * factor, colour=frame[1])
         assert len(checks) == expected
+
+
+def test_a_tile_with_more_objects_than_queries_is_split_again(rooms_model, monkeypatch):
+    def perfect(model, batch):
+        """Each query finds one of its scene's objects, whose number is its red value."""
+        numbers, queries = (255 * batch.features[:, 0]).round(), model.num_queries
+        masks = torch.full((batch.num_points, queries), -9.0)
+        for start, end in pairwise(batch.offsets.tolist()):
+            for query, number in enumerate(numbers[start:end][numbers[start:end] > 0].unique()[:queries]):
+                masks[start:end, query][numbers[start:end] == number] = 9
+        classes = torch.tensor([9.0, 0, 0, 0]).expand(batch.num_scenes, queries, 4)
+        semantic = 9 * torch.eye(5)[torch.where(numbers > 0, model.thing_classes[0], 0)]
+        used = torch.ones(batch.num_scenes, queries, dtype=torch.bool)
+        found = [QueryPrediction(classes, masks)]
+        return PanopticOutput(semantic, found, used, None, None, None, batch.xyz, batch.offsets, model.thing_classes, 1)
+
+    monkeypatch.setattr(PanopticSegmenter, "forward", perfect)
+    x, y = np.mgrid[:49, :49].reshape(2, -1)
+    truth = np.where((x % 7 < 4) & (y % 7 < 4), 1 + x // 7 * 7 + y // 7, 0)
+    colour = np.column_stack([truth, x, y]).astype(np.uint8)
+    result = Predictor(rooms_model).predict(0.15 * np.column_stack([x, y, truth > 0]) + 1, colour=colour)
+    assert result.instance.max() + 1 == 49 and len(set(zip(result.instance, truth, strict=True))) == 50

@@ -8,6 +8,7 @@ from scipy.spatial.distance import cdist
 
 from stratformer.checkpoint.settings import InstanceSettings
 from stratformer.errors import InputError
+from stratformer.inference.instances.confidence import object_scores
 from stratformer.inference.instances.extraction import extract_instances
 from stratformer.inference.instances.parts import connected_parts
 from stratformer.models import PanopticOutput, QueryPrediction
@@ -104,3 +105,15 @@ def test_a_diverged_model_and_bad_settings_are_errors():
     for name, value in {"max_masks": 0, "min_score": 2, "split_distance": 0, "min_object_voxels": 0.5}.items():
         with pytest.raises(InputError, match=name):
             InstanceSettings(**{name: value})
+
+
+def test_an_object_s_score_falls_with_each_sign_of_an_error():
+    def score(masks, centres):
+        xyz = np.arange(SIZE)[:, None] * np.array([1.0, 0, 0])
+        votes = np.resize(np.repeat(centres, 60 // len(centres)), SIZE)[:, None] * np.array([1.0, 0, 0])
+        return object_scores(np.array([0.98]), np.where(span(0, 60), 0, -1), np.array(masks, float), xyz, votes, 10)[0]
+
+    whole = span(0, 60)
+    assert score([whole, whole], [29.5]) == pytest.approx(0.98)
+    merged, fragment = score([whole], [14.5, 44.5]), score([whole], [50])
+    assert 0.3 < max(merged, fragment, score([whole, span(0, 30), span(30, 60)], [29.5])) < 0.85

@@ -9,6 +9,7 @@ import torch
 from scipy.special import expit
 
 from stratformer.checkpoint.settings import InstanceSettings
+from stratformer.inference.instances.confidence import USUAL, object_scores
 from stratformer.inference.instances.parts import connected_parts, count_patches, source_rows_without_specks
 from stratformer.models.heads.decoder.output import PanopticOutput
 from stratformer.settings import require
@@ -16,7 +17,6 @@ from stratformer.settings import require
 # A voxel joins an object if its mask and the semantic head together favour that, but never below this mask value.
 _LEAST_MASK_PROBABILITY = 0.1
 _SURELY_A_THING = 0.9
-_USUAL = InstanceSettings()
 
 
 @dataclass
@@ -30,7 +30,8 @@ class SceneInstances:
         semantic: [n], each voxel's class in the panoptic labelling.
         instance: [n], each voxel's object in 0..M-1, or -1.
         instance_classes: [M].
-        instance_scores: [M], falling.
+        instance_scores: [M], falling: those of the objects' queries.
+        object_scores: [M], those lowered where the rest of the output casts doubt. They are what users get.
         crowded: whether the scene seems to hold more objects than the queries could find.
     """
 
@@ -41,7 +42,8 @@ class SceneInstances:
     instance: np.ndarray
     instance_classes: np.ndarray
     instance_scores: np.ndarray
-    crowded: bool = False
+    object_scores: np.ndarray
+    crowded: bool
 
 
 class _Candidates(NamedTuple):
@@ -75,7 +77,8 @@ def extract_instances(output: PanopticOutput, settings: InstanceSettings | None 
         expected_iou = None if ious is None else ious[b, used[b]]
         found = _candidates(probabilities, classes[b, used[b]], expected_iou, xyz[start:end], settings.split_distance)
         scored = _scored_masks(found, settings)
-        labelling = _panoptic(found, semantic[start:end], xyz[start:end], things, settings)
+        centres = None if output.centres is None else _to_host(output.centres[start:end])
+        labelling = _panoptic(found, semantic[start:end], xyz[start:end], centres, things, settings)
         sure = semantic[start:end, things].sum(1) > _SURELY_A_THING
         crowded = _is_crowded(found, sure, xyz[start:end], used.shape[1], settings)
         results.append(SceneInstances(scored[0], things[scored[1]], scored[2], *labelling, crowded))
@@ -145,7 +148,7 @@ def _is_crowded(
     found: _Candidates, is_thing: np.ndarray, xyz: np.ndarray, num_queries: int, settings: InstanceSettings
 ) -> bool:
     """Whether things are left without an object while half the queries are taken, or are too many for the rest."""
-    objects = _objects(found, min(settings.min_score, _USUAL.min_score), settings.max_overlap)
+    objects = _objects(found, min(settings.min_score, USUAL.min_score), settings.max_overlap)
     missed = is_thing & ~objects.masks.any(axis=0)
     spare, smallest = num_queries - len(objects.scores), settings.min_object_voxels
     if 2 * spare <= num_queries:
@@ -154,9 +157,14 @@ def _is_crowded(
 
 
 def _panoptic(
-    found: _Candidates, semantic: np.ndarray, xyz: np.ndarray, things: np.ndarray, settings: InstanceSettings
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The last four fields of `SceneInstances`, given class probabilities `semantic` [n, classes]."""
+    found: _Candidates,
+    semantic: np.ndarray,
+    xyz: np.ndarray,
+    centres: np.ndarray | None,
+    things: np.ndarray,
+    settings: InstanceSettings,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """`SceneInstances` from `semantic` to `object_scores`, given the class probabilities `semantic` [n, classes]."""
     objects = _objects(found, settings.min_score, settings.max_overlap)
     classes, scores = things[objects.scores.argmax(1)], objects.scores.max(1)
     label, instance = semantic.argmax(1), np.full(len(xyz), -1)
@@ -170,4 +178,7 @@ def _panoptic(
     source = source_rows_without_specks(xyz, segment, settings.min_object_voxels)
     label, instance = label[source], instance[source]
     left, instance[instance >= 0] = np.unique(instance[instance >= 0], return_inverse=True)
-    return label, instance, classes[left], scores[left]
+    trusted = object_scores(scores[left], instance, found.probabilities, xyz, centres, settings.min_object_voxels)
+    kept = (trusted >= settings.min_score) | (settings.min_score <= USUAL.min_score)
+    instance = np.append(np.where(kept, np.cumsum(kept) - 1, -1), -1)[instance]
+    return label, instance, classes[left][kept], scores[left][kept], trusted[kept]

@@ -77,7 +77,7 @@ class SceneVotes:
         """
         assert self._merger is not None
         rows, owned, voxels = (column[rows >= 0] for column in (rows, owned, voxels))
-        self._merger.add_tile(rows, owned, found.instance[voxels], found.instance_classes, found.instance_scores)
+        self._merger.add_tile(rows, owned, found.instance[voxels], found.instance_classes, found.object_scores)
         corrected = owned & ((found.semantic != likeliest) & (found.instance < 0))[voxels]
         self._corrections.append_by_page(records(row=rows[corrected], label=found.semantic[voxels[corrected]]))
         self._num_tiles += 1
