@@ -13,7 +13,7 @@ import numpy as np
 
 from stratformer.checkpoint.format import Checkpoint
 from stratformer.checkpoint.settings import Tiling
-from stratformer.data.setup import open_dataset
+from stratformer.data.sources import open_dataset
 from stratformer.data.sources.scenes import Scene
 from stratformer.evaluation.scenes import add_scenes, new_evaluation
 from stratformer.evaluation.scores import Evaluation

@@ -49,6 +49,10 @@ def _axis(text: str) -> str | list[float]:
     return [float(part) for part in text.strip("[]").split(",")] if "," in text else text.lower().removeprefix("+")
 
 
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
 def _number_or_none(text: str) -> float | None:
     return None if text.lower() in ("none", "null") else float(text)
 
@@ -82,6 +86,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--overwrite", action="store_true", help="replace outputs that exist")
     add("--overwrite-input", action="store_true", help="allow an output to replace its input")
     add("--quiet", action="store_true", help="show no progress bar")
+
+    add = parser.add_argument_group("products").add_argument
+    add("--terrain", action="store_true", help="also write the terrain model, <stem>.dtm.tif")
+    add("--surface", action="store_true", help="the surface model, <stem>.dsm.tif")
+    add("--canopy", action="store_true", help="the canopy height, <stem>.chm.tif")
+    add("--height-above-ground", action="store_true", help="each point's height above the terrain, as a field")
+    add("--cell", type=float, metavar="LENGTH", help="the rasters' cell size in the files' unit (default: about 1 m)")
+    add("--objects", metavar="FILE", help="a row per object: .csv, .geojson or .gpkg")
+    add("--object-classes", type=_names, metavar="A,B", help="those to list (default: things, or else buildings)")
 
     add = parser.add_argument_group("objects of an instance model (defaults: the checkpoint's)").add_argument
     add("--min-score", type=float, metavar="X", help="a mask that scores lower is no object")

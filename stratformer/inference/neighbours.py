@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stratformer._files import interruptible
 from stratformer.data.frames import Glimpse
 from stratformer.data.points import Points
 from stratformer.data.preprocessing import Preprocessing
@@ -19,6 +18,8 @@ from stratformer.inference.tiles.blocks import SpooledScene
 from stratformer.inference.tiles.spool import ROWS_PER_PAGE
 from stratformer.io import open_cloud
 from stratformer.io.reader import bounds_of
+
+_FARTHEST_CELLS = 2**24
 
 
 class Footprint(NamedTuple):
@@ -34,7 +35,7 @@ class Neighbours:
     def __init__(self, preprocessing: Preprocessing) -> None:
         self._preprocessing = preprocessing
         self.cell = CELL_VOXELS * preprocessing.voxel_size
-        self._extents: dict[tuple[Path, int, int], np.ndarray] = {}
+        self._extents: dict[Path, tuple[tuple[int, int], np.ndarray]] = {}  # [2, 3], and the version measured
 
     def footprint(self, path: Path, columns: Any) -> Footprint:
         glimpse, count = Glimpse(), 0
@@ -45,7 +46,7 @@ class Neighbours:
             return Footprint(0, None)
         # A few strays must not make a tile the neighbour of a whole survey.
         low, high = np.quantile(glimpse.xyz[:, :2], [0.005, 0.995], axis=0)
-        box = self._extents[_version(path)].clip(low - (high - low) / 2, high + (high - low) / 2)
+        box = self._extents[path][1][:, :2].clip(low - (high - low) / 2, high + (high - low) / 2)
         gap = TOUCHING_CELLS * max(self.cell, 4 * np.sqrt(np.prod(high - low) / count))
         return Footprint(count, (*(box[0] - gap / 2).tolist(), *(box[1] + gap / 2).tolist()))
 
@@ -55,32 +56,36 @@ class Neighbours:
         margins = []
         for path in paths:
             try:
-                box = self._extents.get(_version(path))
-                if box is None or np.max([box[0] - scene.high[:2], scene.low[:2] - box[1]]) <= scene.reach:
+                version, (low, high) = self._extents.get(path, (None, (scene.low, scene.high)))
+                if version != _version(path) or np.maximum(low - scene.high, scene.low - high)[:2].max() <= scene.reach:
                     margins.append(find_margin(str(path), ground, self._read(path, columns), scene.reach))
             except (InputError, OSError) as error:  # One bad file must not fail all of its neighbours.
                 warnings.warn(f"No margin is borrowed from {path}. {error}", stacklevel=1)
         chosen = without_rivals(ground, [margin for margin in margins if margin])
         for margin in chosen:
             scene.borrow(margin.points)
+        # The parts of one scan get the grids that it would have uncut, unless a stray is too far for float64.
+        corners = [self._extents[Path(margin.name)][1][0] for margin in chosen]
+        if corners := [corner for corner in corners if (scene.low - corner).max() < _FARTHEST_CELLS * self.cell]:
+            scene.anchor = np.min([scene.low, *corners], axis=0)
         return [margin.name for margin in chosen]
 
     def _read(self, path: Path, columns: Any) -> Iterator[Points]:
         version, stored, usable = _version(path), [], [np.array([[np.inf] * 3, [-np.inf] * 3])]
-        with interruptible(), open_cloud(path, columns=columns) as reader:
+        with open_cloud(path, columns=columns) as reader:
             for chunk in reader.chunks(ROWS_PER_PAGE):
                 points = self._preprocessing.select(chunk, str(path))
                 stored.append(bounds_of([chunk]))
                 usable += [np.stack(points.bounds())] if len(points) else []
                 yield points
             reader.check_bounds(_union(stored))
-        self._extents[version] = _union(usable)[:, :2]
+        self._extents[path] = version, _union(usable)
 
 
 def _union(boxes: list[np.ndarray]) -> np.ndarray:
     return np.stack([np.min(boxes, axis=0)[0], np.max(boxes, axis=0)[1]])
 
 
-def _version(path: Path) -> tuple[Path, int, int]:
+def _version(path: Path) -> tuple[int, int]:
     facts = path.stat()
-    return path, facts.st_ino, facts.st_ctime_ns
+    return facts.st_ino, facts.st_ctime_ns

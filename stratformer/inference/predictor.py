@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from stratformer._files import PathLike, interruptible
+from stratformer._files import PathLike
 from stratformer.checkpoint.format import Checkpoint
 from stratformer.checkpoint.settings import InstanceSettings
 from stratformer.errors import InputError
@@ -159,7 +159,7 @@ class Predictor:
             if before_replace is not None:
                 before_replace(partial)
 
-        with interruptible(), open_cloud(source, columns=wanted.columns) as reader:
+        with open_cloud(source, columns=wanted.columns) as reader:
             copy = LabelledCopy(reader, destination, self.checkpoint.classes, wanted)
             destination.parent.mkdir(parents=True, exist_ok=True)
             ground = Ground(self.neighbours.cell) if adjacent else None

@@ -21,10 +21,12 @@ from stratformer.inference.predictor import Predictor, points_bar
 from stratformer.launch import launched
 from stratformer.settings import require
 from stratformer.survey import jobs
+from stratformer.survey.deliveries import check_products, deliver, described
 from stratformer.survey.footprints import Place, PlaceStore, touching
 from stratformer.survey.jobs import Job, Outcome, Request
 from stratformer.survey.paths import check_adjacent_are_kept, find_inputs, plan_outputs
 from stratformer.survey.plans import Plan
+from stratformer.survey.products import Products
 from stratformer.survey.records import digest, identity, relative
 from stratformer.survey.workers import Workers, check_dask, start_workers
 
@@ -54,25 +56,29 @@ def predict_files(
         skip_finished: keep what was made from the same input, model, options and neighbours; redo our other outputs.
         devices, scheduler: a number of local Dask workers, or the address of a cluster.
         on_outcome: is told of each input as soon as it is done.
-        settings: those of `Predictor` and of `FileOptions`.
+        settings: those of `Predictor`, `FileOptions` and `Products`.
     """
     launch = launched()
     require(isinstance(devices, int) and devices > 0, f"The number of devices must be 1 or more, not {devices!r}.")
     require(devices == 1 or not scheduler, "A cluster has its own workers: give either --devices or --scheduler.")
     require(launch.world_size == 1 or not scheduler, "With --scheduler, start one process, not a launcher's ranks.")
-    devices = devices if launch.world_size == 1 else 1
-    if on_dask := devices > 1 or bool(scheduler):
-        check_dask()
-    options = FileOptions(**{key.name: settings.pop(key.name) for key in fields(FileOptions) if key.name in settings})
 
     def spelt(path: PathLike) -> str:  # The workers of a cluster started in other folders.
         return os.path.join(os.getcwd(), os.path.expanduser(path)) if scheduler else os.fspath(path)
 
-    arguments, output = [spelt(path) for path in _several(inputs)], Path(spelt(output))
+    if settings.get("objects"):
+        settings["objects"] = spelt(os.path.expanduser(settings["objects"]))
+    options, products = _take(FileOptions, settings), _take(Products, settings)
+    advice = "Products need all labels first. Make them afterwards with --skip-finished, or use --devices."
+    require(launch.world_size == 1 or not products, advice)
+    arguments, output = [spelt(path) for path in _several(inputs)], Path(spelt(os.path.expanduser(output)))
     outputs, lenders, problems = _find_files(arguments, output, [spelt(path) for path in _several(adjacent)], options)
     folder = output.parent if any(output not in path.parents for path in outputs.values()) else output
     for parent in dict.fromkeys([folder, *(path.parent for path in outputs.values())]):
         check_folder(parent)
+    devices = min(devices, len(outputs)) if launch.world_size == 1 else 1
+    if on_dask := devices > 1 or bool(scheduler):
+        check_dask()
     model = checkpoint_hash(checkpoint)
     predictor = Predictor(checkpoint, **settings | ({"device": "cpu"} if on_dask else {}))
     shipped = isinstance(checkpoint, str) and checkpoint in NAMES
@@ -80,6 +86,7 @@ def predict_files(
         str(checkpoint) if shipped else os.path.join(os.getcwd(), checkpoint),
         settings,
         options,
+        products,
         json.loads(json.dumps({"model": model, **predictor.settings, **asdict(options)})),
         uuid.uuid4().hex,
         overwrite,
@@ -89,6 +96,8 @@ def predict_files(
     )
     share = [Job(*pair) for pair in list(outputs.items())[launch.rank :: launch.world_size]]
     share, refusals = _check_outputs(request, share)
+    if products:
+        check_products(request, predictor, share)
     outcomes: list[Outcome] = []
 
     def announce(outcome: Outcome) -> None:
@@ -106,7 +115,7 @@ def predict_files(
         relative(output, folder) if folder != output else ".",
         request.checkpoint if shipped else f"./{relative(Path(checkpoint), folder)}",
         request.recipe,
-        None,
+        described(products),
         {destination.relative_to(folder).as_posix(): names[source] for source, destination in outputs.items()},
     )
     needed = [plan.save(folder), *([] if shipped else [Path(request.checkpoint)])]
@@ -122,7 +131,17 @@ def predict_files(
         plan.save(folder)
         for outcome in _label(workers, request, share, store.places, trouble, progress):
             announce(outcome)
+        if products:
+            failed = {outcome.source for outcome in outcomes if outcome.state == "failed"}
+            labelled = [job for job in share if job.source not in failed]
+            for outcome in deliver(workers, request, labelled, not failed, progress):
+                outcomes[:] = [other for other in outcomes if other.source != outcome.source]
+                announce(outcome)
     return outcomes
+
+
+def _take(kind: Any, settings: dict[str, Any]) -> Any:
+    return kind(**{key.name: settings.pop(key.name) for key in fields(kind) if key.name in settings})
 
 
 def _several(paths: PathLike | Sequence[PathLike]) -> Sequence[PathLike]:
@@ -151,10 +170,11 @@ def _check_outputs(request: Request, share: list[Job]) -> tuple[list[Job], list[
         try:
             if in_place or job.output.is_dir():
                 check_destination(job.source, job.output, True, request.overwrite_input)
-            jobs.check_replaceable(request, job, job.output)
+            for path in (job.output, *request.products.files(job.output)):
+                jobs.check_replaceable(request, job, path)
             allowed.append(job)
         except InputError as error:
-            if not (request.skip_finished or in_place):
+            if not request.skip_finished and (request.overwrite_input or not in_place):
                 raise
             refused.append(Outcome(job.source, job.output, "failed", error=str(error)))
     return allowed, refused

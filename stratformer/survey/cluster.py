@@ -62,19 +62,21 @@ class DaskWorkers:
         client.subscribe_topic(request.run, lambda event: self._points.update([event[1]]))
 
     def map(self, task: Task, items: Iterable[Any], report: ItemProgress) -> Iterator[tuple[Any, Any]]:
-        waiting, running = iter(items), {}  # type: ignore[var-annotated]
+        waiting, news = iter(items), threading.Event()
+        running: dict[Any, Any] = {}
         while True:
             threads = self._count_threads()
             while len(running) < max(threads, 1) and (item := next(waiting, None)) is not None:
                 key = f"{task.__name__}-{uuid.uuid4().hex}"
-                running[self._client.submit(_Call(task, self._request, item, key), key=key)] = item
+                running[future := self._client.submit(_Call(task, self._request, item, key), key=key)] = item
+                future.add_done_callback(lambda _: news.set())
             if not running:
                 return
             if time.monotonic() - self._last_seen > _SECONDS_WITHOUT_WORKERS:
                 yield from ((item, ChildProcessError("no worker outlived it.")) for item in running.values())
                 raise ChildProcessError("No worker is left. Start some, and go on with --skip-finished.")
-            with suppress(distributed.TimeoutError):
-                distributed.wait(list(running), timeout=0.5, return_when="FIRST_COMPLETED")
+            news.wait(0.5)
+            news.clear()
             for future, item in list(running.items()):
                 report(item, *self._points.pop(future.key, (0, 0)))
                 with suppress(distributed.TimeoutError):  # A result can die with its worker.

@@ -15,6 +15,7 @@ from stratformer.errors import InputError
 from stratformer.inference.labelled_copy import FileOptions, is_same_file
 from stratformer.inference.predictor import Predictor, Progress
 from stratformer.survey.footprints import Place
+from stratformer.survey.products import Products
 from stratformer.survey.records import Fingerprint, Record, Summary, identity, relative, stamp_of
 
 
@@ -25,6 +26,7 @@ class Request:
     checkpoint: str
     settings: dict[str, Any]
     options: FileOptions
+    products: Products
     recipe: dict[str, Any]
     run: str
     overwrite: bool

@@ -49,6 +49,7 @@ def find_inputs(
             if (real := _real(path)) not in seen:
                 seen.add(real)
                 names[path] = name
+    names = {path: name for path, name in names.items() if not _is_object_table(path)}
     if outside is not None:  # such as the PLY that a run in place made of an E57
         names = {path: name for path, name in names.items() if not _is_made_from(seen, path, outside)}
     return names, problems
@@ -109,6 +110,10 @@ def _is_loop(path: Path) -> bool:
     except OSError as error:
         return error.errno == errno.ELOOP
     return False
+
+
+def _is_object_table(path: Path) -> bool:
+    return path.suffix.lower() == ".csv" and (record := Record.of(path)).source is None and path.name in record.files
 
 
 def _is_made_from(inputs: set[Path], path: Path, folder: Path) -> bool:

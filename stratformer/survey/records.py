@@ -9,9 +9,9 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, field, replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -109,19 +109,6 @@ class Record:
         if source.exists() and not source.samefile(output) and not self.input.matches(source):
             return "its input has changed"
         return "its neighbours have changed" if sorted(neighbours) != self.neighbours else None
-
-
-@contextmanager
-def claiming(output: Path, paths: Sequence[Path]) -> Iterator[None]:
-    """Mark files as ours while the block replaces them, and then note in the output's record what they have become."""
-    before = Record.of(output)
-    stamps = {path: path.exists() and stamp_of(path) for path in paths}
-    replace(before, files=before.files | dict.fromkeys(path.name for path in paths)).save(output)
-    try:
-        yield
-    finally:
-        written = [path for path in paths if path.exists() and stamp_of(path) != stamps[path]]
-        replace(before, files=before.files | {path.name: Fingerprint.of(path) for path in written}).save(output)
 
 
 def identity(path: Path, known: Fingerprint | None = None) -> str:

@@ -74,7 +74,7 @@ def _of_plan(plan: Plan, folder: Path, known: dict[Path, TileStatus], superseded
             state = "stale" if reason else "finished"
         if record.error and state != "finished":
             state, reason = "failed", record.error
-        products = [output.with_name(file) for file in record.files if file != output.name and record.products]
+        products = [output.with_name(file) for file in (record.products or {}).get("files", ())]
         yield TileStatus(output, source, state, reason, record.summary if output.exists() else None, products)
 
 

@@ -5,6 +5,7 @@ import sys
 import threading
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -81,7 +82,7 @@ def test_a_file_that_kills_its_workers_is_given_up(model, tiles, threads, monkey
     def die_on_one(call, run=cluster._Call.__call__):
         if getattr(call._item, "source", Path()).name != "01.laz":
             return run(call)
-        raise distributed.KilledWorker(call._key, None, 3)
+        raise distributed.KilledWorker(call._key, SimpleNamespace(address=""), 3)
 
     monkeypatch.setattr(cluster._Call, "__call__", die_on_one)
     predict_files(model, "tiles/0[012].laz", "out", scheduler=threads.scheduler_address)

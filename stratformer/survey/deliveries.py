@@ -1,0 +1,151 @@
+"""The second round of a call: products, made of each labelled file with its labelled neighbours, and recorded."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from stratformer._files import check_output
+from stratformer.errors import InputError
+from stratformer.inference.predictor import Predictor, Progress, points_bar
+from stratformer.io import open_cloud
+from stratformer.settings import require, settings
+from stratformer.survey.jobs import Job, Outcome, Request, check_replaceable, failure
+from stratformer.survey.products import Products
+from stratformer.survey.records import HIDDEN, Fingerprint, Record, digest, load, located, stamp_of, store
+from stratformer.survey.workers import Workers
+
+
+@dataclass(frozen=True)
+class _Delivery:
+    """`wanted` is what the record's `products` will be."""
+
+    job: Job
+    neighbours: list[Path]
+    wanted: dict[str, Any]
+
+
+@settings()
+class _Objects:
+    """A file's part of the table."""
+
+    part: dict[str, Any]
+
+
+def described(products: Products) -> dict[str, Any] | None:
+    """The settings that can change a file's products. The table's name cannot."""
+    chosen = {"objects": bool(products.objects), "object_classes": list(products.object_classes)}
+    return asdict(products) | chosen if products else None
+
+
+def check_products(request: Request, predictor: Predictor, jobs: Sequence[Job]) -> None:
+    """Refuse before any work what could not be made, or would replace something."""
+    products, checkpoint = request.products, predictor.checkpoint
+    products.check(checkpoint.classes, checkpoint.preprocessing, checkpoint.is_panoptic)
+    for job in jobs[:1]:
+        reader = None
+        with suppress(InputError):  # Its own job will name a bad input.
+            reader = open_cloud(job.source, columns=request.options.columns)
+        if reader is not None:
+            with reader:
+                products.check_input(reader)
+    rasters = Counter(str(path).casefold() for job in jobs for path in products.files(job.output))
+    for path, count in rasters.most_common(1):
+        require(count == 1, f"Two inputs would both give {path}. Rename one.")
+    if table := products.objects:
+        scans = {os.path.realpath(path) for job in jobs for path in (job.source, job.output)}
+        require(os.path.realpath(table) not in scans, f"--objects {table} is one of the scans. Choose another name.")
+        _check_table(request, table)
+
+
+def deliver(workers: Workers, request: Request, jobs: Sequence[Job], whole: bool, shown: bool) -> Iterator[Outcome]:
+    """Make the products of these labelled files that are not up to date, and yield the failures."""
+    records = {job.output: Record.of(job.output) for job in jobs}
+    labels = {output: digest([r.input and r.input.sha256, r.recipe, r.neighbours]) for output, r in records.items()}
+    outputs = {os.path.realpath(job.source): job.output for job in jobs}
+    left, done = [], []
+    for job in jobs:
+        record, files = records[job.output], request.products.files(job.output)
+        lenders = (located(name, job.output.parent) for name in (record.summary.lenders if record.summary else ()))
+        neighbours = [outputs[real] for real in map(os.path.realpath, lenders) if real in outputs]
+        wanted = {
+            "settings": described(request.products),
+            "labels": digest([labels[output] for output in (job.output, *neighbours)]),
+            "files": [path.name for path in files],
+        }
+        needed = [*files, *([_part_of(job.output)] if request.products.objects else [])]
+        if record.products == wanted and all(map(os.path.exists, needed)) and not any(map(record.why_not_ours, files)):
+            done.append(job.output)
+        else:
+            left.append(_Delivery(job, neighbours, wanted))
+    with points_bar("Products", len(left), shown and bool(left), unit=" files") as bar:
+        for delivery, failed in workers.map(_make, left, lambda *_: None):
+            bar.update()
+            if failed is None:
+                done.append(delivery.job.output)
+            else:
+                yield failure(delivery.job, failed) if isinstance(failed, Exception) else failed
+    if (table := request.products.objects) and done:
+        if not whole or len(done) < len(jobs):
+            warnings.warn(f"{table} lacks the objects of the files that failed.", stacklevel=1)
+        _write_table(request, table, sorted(done))
+
+
+def _make(request: Request, predictor: Predictor, delivery: _Delivery, report: Progress) -> Outcome | None:
+    job, checkpoint, output = delivery.job, predictor.checkpoint, delivery.job.output
+    try:
+        report(0, 0)
+        before, stamps = Record.of(output), {}
+
+        def claim(path: Path) -> None:
+            check_replaceable(request, job, path)
+            stamps[path] = path.exists() and stamp_of(path)
+            replace(before, files=before.files | {path.name: None for path in stamps}, products=None).save(output)
+
+        try:
+            for raster in request.products.files(output):
+                claim(raster)
+            part = request.products.make(
+                output,
+                delivery.neighbours,
+                checkpoint.classes,
+                checkpoint.preprocessing,
+                checkpoint.is_panoptic,
+                "classification" if request.options.only_unclassified else "pred_label",
+                before_replace=lambda _: claim(output),
+            )
+            if request.products.objects:
+                store(_part_of(output), _Objects(part))
+        finally:
+            written = [path for path, stamp in stamps.items() if path.exists() and stamp_of(path) != stamp]
+            after = replace(before, files=before.files | {path.name: Fingerprint.of(path) for path in written})
+            replace(after, products=None).save(output)
+        replace(after, products=delivery.wanted, error=None).save(output)
+    except Exception as error:
+        return failure(job, error)
+    return None
+
+
+def _part_of(output: Path) -> Path:
+    return output.parent / HIDDEN / f"{output.name}.objects.json"
+
+
+def _check_table(request: Request, table: Path) -> None:
+    check_output(table, request.overwrite or (request.skip_finished and not Record.of(table).why_not_ours(table)))
+
+
+def _write_table(request: Request, table: Path, outputs: list[Path]) -> None:
+    parts = {}
+    for output in outputs:
+        if (stored := load(_Objects, _part_of(output))) is None:
+            raise InputError(f"{_part_of(output)} is damaged. Delete it, and go on with --skip-finished.")
+        parts[output] = stored.part
+    _check_table(request, table)
+    request.products.write_objects(parts)
+    Record({table.name: Fingerprint.of(table)}).save(table)

@@ -1,0 +1,41 @@
+"""Products through the command: they are recorded, kept up to date and never replace anything unasked."""
+
+import csv
+import os
+from pathlib import Path
+
+from stratformer.cli.main import main
+from stratformer.io import read_cloud
+from tests.survey.folders import files, write_tile
+
+ORDER = "--terrain", "--height-above-ground", "--objects", "out/objects.csv", "--object-classes", "vegetation,building"
+
+
+def test_products_are_made_once_and_again_beside_an_added_tile(predict, capsys):
+    def times():
+        return [os.stat(f"out/{column}.dtm.tif").st_mtime_ns for column in (0, 5)]
+
+    for column in (0, 5):
+        write_tile(Path(f"tiles/{column}.laz"), column)
+    assert predict("tiles", "-o", "out") == predict("tiles", "-o", "out", "--skip-finished", *ORDER) == 0
+    assert files(Path("out")) == ["0.dtm.tif", "0.laz", "5.dtm.tif", "5.laz", "objects.csv"]
+    assert "height_above_ground" in read_cloud("out/0.laz").fields and main(["status", "out"]) == 0
+    with open("out/objects.csv", encoding="utf-8-sig") as table:
+        assert "class" in next(csv.reader(table))
+    before = times()
+    write_tile(Path("tiles/6.laz"), 6)
+    assert predict("tiles", "-o", "out", "--skip-finished", *ORDER) == main(["status", "out"]) == 0
+    assert [old == new for old, new in zip(before, times(), strict=True)] == [True, False]
+    os.remove("out/0.dtm.tif")
+    assert main(["status", "out"]) == 1 and "products have not been made" in capsys.readouterr().out
+
+
+def test_a_user_s_raster_or_table_stops_the_call(predict, capsys):
+    write_tile(Path("tiles/0.laz"), 0)
+    os.mkdir("out")
+    for name in ("0.dtm.tif", "objects.csv"):
+        Path("out", name).write_text("mine")
+        assert predict("tiles", "-o", "out", *ORDER) == 2 and name in capsys.readouterr().err
+        assert files(Path("out")) == [name] and Path("out", name).read_text() == "mine"
+        os.remove(Path("out", name))
+    assert predict("tiles", "-o", "out", "--objects", "a.geojson") == 2 and "no CRS" in capsys.readouterr().err
