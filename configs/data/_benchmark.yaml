@@ -1,4 +1,4 @@
-# What the indoor benchmarks share. docs/data.md explains each key.
+# What the benchmarks share. docs/data.md explains each key.
 root: null
 cache_dir: null
 

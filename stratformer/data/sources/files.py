@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,28 @@ def load_array(path: Path) -> np.ndarray:
         raise InputError(f"{path} is missing.") from None
     except (ValueError, EOFError) as error:
         raise InputError(f"{path} is not a plain NumPy array, or is cut short ({error}). Make it again.") from error
+
+
+def load_records(path: Path, dtype: str, columns: int = 1) -> np.ndarray:
+    """[N, columns] from a file without a header."""
+    if path.stat().st_size % (np.dtype(dtype).itemsize * columns):
+        raise InputError(f"{path} does not hold whole rows of {columns} {np.dtype(dtype)}. Download it again.")
+    return np.fromfile(path, dtype).reshape(-1, columns)
+
+
+@contextmanager
+def well_formed(path: Path) -> Iterator[bytes]:
+    """Yields the file's bytes, and blames it for whatever goes wrong while they are picked apart."""
+    try:
+        yield path.read_bytes()
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged or cut short ({error!r}). Download it again.") from error
+
+
+def expand(ranges: str) -> tuple[int, ...]:
+    """The numbers that a text such as "1-3 7" lists."""
+    spans = [span.split("-") for span in ranges.split()]
+    return tuple(code for span in spans for code in range(int(span[0]), int(span[-1]) + 1))
 
 
 def load_torch_file(path: Path) -> Any:

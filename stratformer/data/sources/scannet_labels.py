@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stratformer.data.classes import ClassMap
+from stratformer.data.sources.files import expand
 from stratformer.errors import InputError
 
 LABEL_TABLE = "scannetv2-labels.combined.tsv"
@@ -72,12 +73,7 @@ class LabelSet:
             raise InputError(f"{table}, line {rows.line_num}: its {self.column} is not a whole number.") from error
 
 
-def _expand(ranges: str) -> tuple[int, ...]:
-    spans = [span.split("-") for span in ranges.split()]
-    return tuple(code for span in spans for code in range(int(span[0]), int(span[-1]) + 1))
-
-
 LABEL_SETS = {
     20: LabelSet("nyu40id", tuple(_NYU40_NAMES), stuff=(1, 2)),
-    200: LabelSet("id", _expand(_IDS_OF_200), stuff=(1, 3)),
+    200: LabelSet("id", expand(_IDS_OF_200), stuff=(1, 3)),
 }

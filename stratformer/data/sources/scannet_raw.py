@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
-from stratformer.data.sources.files import make_cloud
+from stratformer.data.sources.files import make_cloud, well_formed
 from stratformer.data.sources.scannet_labels import LABEL_TABLE, UNLABELLED, LabelSet
 from stratformer.data.sources.scenes import Scene
 from stratformer.errors import InputError
@@ -57,7 +55,7 @@ class RawScan(Scene):
         mesh = read_cloud(self.paths["mesh"])
         xyz, label, instance, segments = mesh.xyz, None, None, None
         if "segments" in self.paths:
-            with _well_formed(self.paths["segments"]) as text:
+            with well_formed(self.paths["segments"]) as text:
                 segments = np.array(json.loads(text)["segIndices"], dtype=np.int64)
             if "objects" in self.paths:
                 label, instance = self._objects(segments)
@@ -74,7 +72,7 @@ class RawScan(Scene):
         id_of_words = self.label_set.id_of_words(self.paths["table"])
         ids, segment_of_vertex = np.unique(segments, return_inverse=True)
         label, instance = np.full(len(ids), UNLABELLED), np.full(len(ids), -1)
-        with _well_formed(self.paths["objects"]) as text:
+        with well_formed(self.paths["objects"]) as text:
             # scene0217_00 lists every object twice; the first copy counts.
             objects = dict.fromkeys(
                 (group["label"], frozenset(group["segments"])) for group in json.loads(text)["segGroups"]
@@ -102,15 +100,6 @@ def _label_roles(paths: dict[str, Path], label_set: LabelSet) -> list[str]:
 
 
 def _alignment(path: Path) -> np.ndarray:
-    with _well_formed(path) as text:
+    with well_formed(path) as text:
         line = re.search(rb"^axisAlignment\s*=(.*)$", text, re.MULTILINE)
         return np.eye(4) if line is None else np.array([float(value) for value in line[1].split()]).reshape(4, 4)
-
-
-@contextmanager
-def _well_formed(path: Path) -> Iterator[bytes]:
-    """Yields the file's bytes, and blames it for whatever goes wrong while they are picked apart."""
-    try:
-        yield path.read_bytes()
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged or cut short ({error!r}). Download it again.") from error

@@ -62,7 +62,7 @@ class Scene(ABC):
     @property
     def location(self) -> str:
         """What messages call the scene."""
-        return str(self.sources[0]) if len(self.sources) == 1 else f"Scene {self.name}"
+        return str(self.sources[0]) if self.sources else f"Scene {self.name}"
 
     @property
     def variant(self) -> str:

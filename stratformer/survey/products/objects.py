@@ -94,6 +94,6 @@ def _tidied(outline: Any, link: float) -> Any:
                 part.exterior, [ring for ring in part.interiors if shapely.Polygon(ring).area > (2 * link) ** 2]
             )
         )
-        for part in shapely.get_parts(outline)
+        for part in shapely.get_parts(outline.simplify(link / 3))
     ]
     return polygons[0] if len(polygons) == 1 else shapely.MultiPolygon(polygons)

@@ -1,0 +1,17 @@
+# SemanticKITTI, with the input of Point Transformer V3. See docs/benchmarks.md.
+defaults:
+  - _benchmark
+  - _self_
+
+dataset:
+  kind: semantickitti
+
+voxel_size: 0.05
+features: [{kind: xyz, origin: file}, "intensity:1"]
+crop_points: 120000  # a whole sweep
+batch_points: 250000
+
+augment:
+  scale: {factor: [0.9, 1.1]}
+  flip: {}
+  jitter: {sigma: 0.005, clip: 0.02}
