@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from stratformer.cli.main import main
-from tests.training.runs import ROOT, run_process
+from tests.training.runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Other tests run these pages' commands, on miniatures of their data sets or in a folder of their own.
@@ -27,7 +27,7 @@ def lay_out_real_scans(shared):
     for target, source in {
         "survey/train": "lidarhd/train/town_nw.laz",
         "survey/val": "lidarhd/val/forest.laz",
-        "survey/test": "lidarhd/val/forest.laz",
+        "survey/test": "lidarhd/val/town_ne.laz",
         "DIR/train": "mosd/train/learn00.ply",
         "DIR/val": "mosd/val/learn14.ply",
         "DIR/test": "mosd/val/learn15.ply",
@@ -52,10 +52,7 @@ def run(line, monkeypatch):
     program, *arguments = shortened(shlex.split(line.removeprefix("$ "), comments=True))
     if arguments[:2] == ["-m", "pip"]:  # Installing is the subject of test_build.py.
         return
-    if "trainer.devices=2" in arguments:  # Its ranks start from the process's own command line.
-        status, output = run_process("-m", program, *arguments)
-        assert status == 0, output
-    elif program == "stratformer":
+    if program == "stratformer":
         assert main(arguments) == 0, line
     else:
         assert program == "python", f"no way to run: {line}"
