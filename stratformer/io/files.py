@@ -42,7 +42,7 @@ _READERS: dict[str, type[CloudReader]] = {
     ".npy": NpyReader,
     ".npz": NpzReader,
 }
-_WRITERS = {".ply": write_ply, ".pcd": write_pcd, ".bin": write_kitti, ".npy": write_npy, ".npz": write_npz}
+_WRITERS = {".pcd": write_pcd, ".bin": write_kitti, ".npy": write_npy, ".npz": write_npz}
 READABLE_SUFFIXES = tuple(_READERS)
 # Those that can be written with any fields. KITTI .bin holds only an intensity.
 WRITABLE_SUFFIXES = tuple(suffix for suffix in _READERS if suffix not in (".e57", ".bin"))
@@ -187,6 +187,8 @@ def _output(path: Path, before_replace: Callable[[Path], object] | None = None) 
 def _write(stream: BinaryIO, suffix: str, source: CloudReader, changes: Changes, note: str | None) -> None:
     if suffix in (".las", ".laz"):
         write_las(stream, source, changes, suffix == ".laz", note)
+    elif suffix == ".ply":
+        write_ply(stream, source, changes)
     elif suffix in _WRITERS:
         _WRITERS[suffix](stream, source, changes.chunks())
     else:

@@ -140,16 +140,15 @@ def _parse_batch(batch: Sequence[Line], dtype: np.dtype) -> np.ndarray:
     raise InputError(f"line {number} should hold {width} numbers, but reads {line[:80]!r}. Is the file truncated?")
 
 
-def format_rows(columns: Mapping[str, np.ndarray], separator: str = " ") -> Iterator[bytes]:
+def format_rows(columns: Mapping[str, np.ndarray], separator: str) -> Iterator[bytes]:
     """Lines of UTF-8, in blocks."""
     step = _BATCH_CELLS // len(columns) + 1
     for start in range(0, row_count(columns), step):
-        cells = [format_cells(values[start : start + step]) for values in columns.values()]
+        rows = zip(*(format_cells(values[start : start + step]) for values in columns.values()), strict=True)
+        lines: Iterator[str] = map(separator.join, rows)
         if separator == " ":  # only between other separators may a quoted cell span lines
-            cells = [
-                [" ".join(cell.splitlines()) for cell in column] if column[0][0] == '"' else column for column in cells
-            ]
-        yield "".join(separator.join(row) + "\n" for row in zip(*cells, strict=True)).encode("utf-8", "surrogateescape")
+            lines = (" ".join(line.splitlines()) for line in lines)
+        yield "".join(line + "\n" for line in lines).encode("utf-8", "surrogateescape")
 
 
 def format_cells(values: np.ndarray) -> list[str]:

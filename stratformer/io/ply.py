@@ -12,10 +12,11 @@ import numpy as np
 
 from stratformer.errors import InputError
 from stratformer.io import colour, comments, lines, records
+from stratformer.io.changes import Changes
 from stratformer.io.lines import Line
 from stratformer.io.reader import CloudReader, truncated, warn_of_unlisted_points
 from stratformer.io.source import SourceFile
-from stratformer.structures.cloud import PointCloud
+from stratformer.structures.cloud import Fields, PointCloud, field_key
 
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _TYPE_NAMES = {
@@ -135,6 +136,7 @@ def _parse_header(header: list[str]) -> tuple[str, list[str], list[_Element]]:
             encoding = words[0]
         elif keyword == "element" and len(words) == 2:
             elements.append(_Element(words[0], records.whole_number(words[1], f"the {words[0]} count"), [line]))
+            records.check_field_count(len(elements))
         elif keyword == "property" and encoding and elements:
             elements[-1].properties.append(_parse_property(words, _BYTE_ORDERS[encoding]))
             elements[-1].header.append(line)
@@ -221,7 +223,7 @@ def _walk_row(data: bytes, position: int, element: _Element) -> tuple[int, list[
     return (position, length_bytes) if position <= len(data) else None
 
 
-def write_ply(stream: BinaryIO, source: CloudReader, chunks: Iterator[PointCloud]) -> None:
+def write_ply(stream: BinaryIO, source: CloudReader, changes: Changes) -> None:
     """Writes binary little-endian with 8-bit colour, or for a PLY source its own encoding, comments and elements."""
     template = source if isinstance(source, PlyReader) else None
     encoding = template.encoding if template else "binary_little_endian"
@@ -229,7 +231,8 @@ def write_ply(stream: BinaryIO, source: CloudReader, chunks: Iterator[PointCloud
     position = elements.index(template.vertex) if template else 0
     before, after = elements[:position], elements[position + 1 :]
     keep_stored = not template and colour.is_finer_than(np.uint8, source.stored_chunks())
-    for index, chunk in enumerate(chunks):
+    typed = template._lines(template.vertex) if template and encoding == "ascii" else iter(())
+    for index, chunk in enumerate(changes.chunks()):
         fields = chunk.fields if template else colour.with_depth(chunk, np.uint8, keep_stored)
         columns = records.coordinate_columns(chunk, source._xyz_dtype) | records.single_columns(fields)
         whole_file = len(chunk) == source.num_points
@@ -247,11 +250,27 @@ def write_ply(stream: BinaryIO, source: CloudReader, chunks: Iterator[PointCloud
             header += [line for element in after for line in element.header]
             stream.write("\n".join([*header, "end_header\n"]).encode("utf-8", "surrogateescape"))
             stream.writelines(template.stored(before) if template else ())
-        if encoding == "ascii":
-            stream.writelines(lines.format_rows(columns))
+        if template and encoding == "ascii":
+            stream.writelines(_ascii_rows(islice(typed, len(chunk)), template, columns, changes))
         else:
             stream.write(records.records_of(columns, _BYTE_ORDERS[encoding]).tobytes())
     stream.writelines(template.stored(after) if template else ())
+
+
+def _ascii_rows(typed: Iterator[Line], source: PlyReader, columns: lines.Table, changes: Changes) -> Iterator[bytes]:
+    """Values that have not changed stay as typed, often with more digits than their declared type has."""
+    names = Fields({item.name: np.array(at) for at, item in enumerate(source.vertex.properties)})
+    places = [
+        int(names[name]) if names.spelling(name) and field_key(name) not in changes.keys else None for name in columns
+    ]
+    new = [
+        iter(lines.format_cells(values) if at is None else ())
+        for at, values in zip(places, columns.values(), strict=True)
+    ]
+    for _, line in typed:
+        words = line.split()
+        row = [next(cells) if at is None else words[at] for at, cells in zip(places, new, strict=True)]
+        yield (" ".join(row) + "\n").encode("latin-1")
 
 
 def _storable(name: str, values: np.ndarray, whole_file: bool) -> np.ndarray:

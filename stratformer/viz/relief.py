@@ -48,7 +48,7 @@ def shaded_tiles(tiles: Sequence[TileStatus]) -> tuple[np.ndarray, int, str]:
         atlas[top : top + side, left : left + side] = shade[nearest][:, nearest]
     if unread > _MAX_POINTS_TO_READ:
         return atlas, side, "A survey of this size shows its terrain once it has been labelled with --terrain."
-    return atlas, side, "Shaded from the lowest points; --terrain gives the bare ground." if unread else ""
+    return atlas, side, "With --terrain, the shading shows bare ground instead of the lowest points." if unread else ""
 
 
 def _from_raster(path: Path, side: int) -> tuple[np.ndarray, float]:

@@ -72,6 +72,12 @@ def test_true_kitti_files_are_not_doubted(tmp_path, rows):
         assert len(read_cloud(tmp_path / "a.bin")) == rows
 
 
+def test_an_ascii_ply_copy_keeps_its_values_as_typed(tmp_path):
+    source = written(tmp_path / "a.ply", ply(1, ["time", "old", *"xyz"]) + "1234567.891 7 1.50 2 -1.#IND\n")
+    copy_cloud(source, source, {"old": np.uint8([8]), "new": np.float32([0.1])})
+    assert source.read_text().endswith("end_header\n1.50 2 -1.#IND 1234567.891 8 0.1\n")
+
+
 def test_a_splat_has_colour(tmp_path):
     source = written(tmp_path / "a.ply", ply(1, [*"xyz", "f_dc_0", "f_dc_1", "f_dc_2"]) + "1 2 3 -9 1 9\n")
     copy_cloud(source, tmp_path / "b.laz")

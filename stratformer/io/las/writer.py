@@ -52,6 +52,8 @@ def write_las(stream: BinaryIO, source: CloudReader, changes: Changes, compress:
     box, misfits = _survey(source, header.point_format)
     if not from_las or not records.fits(np.round((box - header.offsets) / header.scales), np.int32):
         header.values["scales"], header.values["offsets"] = _quantisation(box)
+    # Of the new fields, only the first chunk is known by now.
+    shadowed = (misfits - changes.keys | _misfit_keys(first, header.point_format)) - set(() if from_las else CHANNELS)
     keep_stored = not from_las and colour.is_finer_than(np.uint16, source.stored_chunks())
 
     def block(chunk: PointCloud) -> _Block:
@@ -59,9 +61,7 @@ def write_las(stream: BinaryIO, source: CloudReader, changes: Changes, compress:
         for axis, name in enumerate("XYZ"):
             points.array[name] = np.round((chunk.xyz[:, axis] - header.offsets[axis]) / header.scales[axis])
         fields = colour.with_channels(chunk) if from_las else colour.with_depth(chunk, np.uint16, keep_stored)
-        others = _set_standard(
-            points, fields, {name for name in misfits if from_las or name not in CHANNELS} - changes.keys
-        )
+        others = _set_standard(points, fields, shadowed)
         if not from_las and len(chunk):
             number, count = (np.maximum(np.array(points[name]), 1) for name in RETURNS)
             points[RETURNS[0]], points[RETURNS[1]] = number, np.maximum(number, count)
@@ -85,18 +85,23 @@ def _new_header(source: CloudReader, first: PointCloud) -> Header:
 
 def _survey(source: CloudReader, point_format: laspy.PointFormat) -> tuple[np.ndarray, set[str]]:
     """The box of the points, and the keys of the fields that somewhere do not fit the dimension of their name."""
-    dimensions, misfits, boxes = _dimensions(point_format), set(), []
+    misfits, boxes = set(), []
     for chunk in source.stored_chunks():
         if not np.isfinite(chunk.xyz).all():
             raise InputError("LAS cannot hold rows with non-finite coordinates. Write .ply or .pcd.")
         boxes.append(PointCloud(bounds_of([chunk])))
-        for name, values in chunk.fields.items():
-            key = field_key(name)
-            if key in dimensions and (
-                name in chunk.no_data or len(_misfits(records.numeric(name, values), dimensions[key]))
-            ):
-                misfits.add(key)
+        misfits |= _misfit_keys(chunk, point_format)
     return bounds_of(boxes) if source.num_points else np.zeros((2, 3)), misfits
+
+
+def _misfit_keys(chunk: PointCloud, point_format: laspy.PointFormat) -> set[str]:
+    """A standard dimension cannot declare a no-data value either."""
+    dimensions, keys = _dimensions(point_format), set()
+    for name, values in chunk.fields.items():
+        dimension = dimensions.pop(field_key(name), None)
+        if dimension and (name in chunk.no_data or len(_misfits(records.numeric(name, values), dimension))):
+            keys.add(field_key(name))
+    return keys
 
 
 def _quantisation(box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -35,7 +35,7 @@ def detect_layout(sample: Sequence[Line], given: Sequence[str] | None) -> Layout
     else:
         rows = [line for line in content if layout.count_numbers(line[1]) >= 3]
         layout = _without_header(content, rows, layout) if rows else replace(layout, width=0)
-    cells = [layout.filled_cells(text) for _, text in rows]
+    cells = [layout.filled_cells(text) for number, text in rows if number >= layout.first_line]
     _check_commas(cells, layout)
     _check_points(cells, layout)
     return layout

@@ -25,12 +25,13 @@ class CheckPage {
   tint(note) {
     const doubts = this.tiles.flatMap(({ doubt }) => doubt ?? []).sort((a, b) => a - b);
     const high = doubts[Math.ceil(0.98 * (doubts.length - 1))] || 1;
+    const low = doubts[0] < high ? doubts[0] : 0;
     this.tiles.forEach((tile, index) => {
       tile.index = index;
       tile.labelled = tile.classes.reduce((sum, count) => sum + count, 0);
-      tile.tint = tile.doubt === null ? channels(MISSING) : rampColour(DOUBT_RAMP, tile.doubt / high);
+      tile.tint = tile.doubt === null ? channels(MISSING) : rampColour(DOUBT_RAMP, (tile.doubt - low) / (high - low));
     });
-    const bar = colourBar(DOUBT_RAMP, ["0%", percent(high)], "doubt", [false, doubts.at(-1) > high]);
+    const bar = colourBar(DOUBT_RAMP, [low, high].map(percent), "doubt", [false, doubts.at(-1) > high]);
     const outline = this.tiles.some(({ box, state }) => box && state !== "finished") ? " Blue outline: not finished." : "";
     byId("scale").append(...bar, element("p", {}, note + outline));
   }

@@ -146,7 +146,7 @@ class Viewer {
     const chips = this.colourings.flatMap((colouring) =>
       [...colouring.hidden].map((entry) => {
         const properties = { title: "Show it again", onclick: () => this.toggle(colouring, entry) };
-        return element("button", properties, `${colouring.subject}: ${colouring.entries[entry][0]} ×`);
+        return element("button", properties, `${colouring.subject}: ${colouring.entries[entry][0]}\u00a0×`);
       }),
     );
     this.part("chips").replaceChildren(...chips);
