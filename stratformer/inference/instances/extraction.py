@@ -46,8 +46,18 @@ class SceneInstances:
     crowded: bool
 
 
+class _Scene(NamedTuple):
+    """Per voxel: its position, class probabilities, their sum over the things, and its vote. Masks cover `reached`."""
+
+    xyz: np.ndarray
+    semantic: np.ndarray
+    is_thing: np.ndarray
+    centres: np.ndarray | None
+    reached: np.ndarray
+
+
 class _Candidates(NamedTuple):
-    """C possible objects: mask `probabilities` [C, n], and `scores` [C, things] for being of each thing class."""
+    """C possible objects: mask `probabilities` [C, reached], and `scores` [C, things] for each thing class."""
 
     probabilities: np.ndarray
     scores: np.ndarray
@@ -64,24 +74,35 @@ def extract_instances(output: PanopticOutput, settings: InstanceSettings | None 
     """Decode the final prediction of each scene in a batch."""
     settings = InstanceSettings() if settings is None else settings
     final = output.predictions[-1]
+    # Scans are mostly background, which no mask reaches. Only the other voxels' masks are fetched and worked on.
+    strongest = _to_host(final.mask_logits.amax(1))
+    reached = np.flatnonzero(expit(strongest) > _LEAST_MASK_PROBABILITY)
     xyz, semantic = _to_host(output.xyz), _to_host(output.semantic_logits.float().softmax(1))
-    masks, classes = _to_host(final.mask_logits), _to_host(final.class_logits.float().softmax(2))[..., :-1]
+    masks, classes = _to_host(final.mask_logits[reached]), _to_host(final.class_logits.float().softmax(2))[..., :-1]
     ious = None if final.iou_logits is None else _to_host(final.iou_logits.float().sigmoid())
     require(
-        all(np.isfinite(values).all() for values in (semantic, masks, classes, 0 if ious is None else ious)),
+        all(np.isfinite(values).all() for values in (semantic, strongest, classes, 0 if ious is None else ious)),
         "The model's output holds NaN or infinity: its weights have diverged, or its input is far out of range.",
     )
     things, used, results = np.array(output.thing_classes), output.used.cpu().numpy(), []
     for b, (start, end) in enumerate(pairwise(output.offsets.tolist())):
-        probabilities = expit(masks[start:end].T[used[b]])
-        expected_iou = None if ious is None else ious[b, used[b]]
-        found = _candidates(probabilities, classes[b, used[b]], expected_iou, xyz[start:end], settings.split_distance)
-        scored = _scored_masks(found, settings)
+        ours = slice(*np.searchsorted(reached, [start, end]))
         centres = None if output.centres is None else _to_host(output.centres[start:end])
-        labelling = _panoptic(found, semantic[start:end], xyz[start:end], centres, things, settings)
-        sure = semantic[start:end, things].sum(1) > _SURELY_A_THING
-        crowded = _is_crowded(found, sure, xyz[start:end], used.shape[1], settings)
-        results.append(SceneInstances(scored[0], things[scored[1]], scored[2], *labelling, crowded))
+        is_thing = sum(semantic[start:end].T[things])
+        scene = _Scene(xyz[start:end], semantic[start:end], is_thing, centres, reached[ours] - start)
+        expected_iou = None if ious is None else ious[b, used[b]]
+        probabilities = expit(masks[ours].T[used[b]])
+        found = _candidates(
+            probabilities, classes[b, used[b]], expected_iou, xyz[reached[ours]], settings.split_distance
+        )
+        best_masks, best_things, best_scores = _scored_masks(found, settings)
+        whole_masks = np.zeros((len(best_masks), end - start), bool)
+        whole_masks[:, scene.reached] = best_masks
+        objects = _objects(found, min(settings.min_score, USUAL.min_score), settings.max_overlap)
+        crowded = _is_crowded(objects, scene, used.shape[1], settings.min_object_voxels)
+        objects = objects.take(objects.scores.max(1) >= settings.min_score)  # They come best first.
+        labelling = _panoptic(objects, found, scene, things, settings)
+        results.append(SceneInstances(whole_masks, things[best_things], best_scores, *labelling, crowded))
     return results
 
 
@@ -137,48 +158,44 @@ def _distinct(masks: np.ndarray, duplicate_iou: float) -> np.ndarray:
 def _objects(found: _Candidates, min_score: float, max_overlap: float) -> _Candidates:
     """The good candidates that add mostly new voxels to the better ones."""
     covered, kept = np.zeros(found.probabilities.shape[1], dtype=bool), np.zeros(len(found.scores), dtype=bool)
-    for c, mask in enumerate(found.masks):
-        if found.scores[c].max() >= min_score and covered[mask].mean() <= max_overlap:
+    for c, (mask, score) in enumerate(zip(found.masks, found.scores.max(1).tolist(), strict=True)):
+        if score >= min_score and np.count_nonzero(covered & mask) / np.count_nonzero(mask) <= max_overlap:
             kept[c] = True
             covered |= mask
     return found.take(kept)
 
 
-def _is_crowded(
-    found: _Candidates, is_thing: np.ndarray, xyz: np.ndarray, num_queries: int, settings: InstanceSettings
-) -> bool:
+def _is_crowded(objects: _Candidates, scene: _Scene, num_queries: int, smallest: int) -> bool:
     """Whether things are left without an object while half the queries are taken, or are too many for the rest."""
-    objects = _objects(found, min(settings.min_score, USUAL.min_score), settings.max_overlap)
-    missed = is_thing & ~objects.masks.any(axis=0)
-    spare, smallest = num_queries - len(objects.scores), settings.min_object_voxels
+    missed = scene.is_thing > _SURELY_A_THING
+    missed[scene.reached[objects.masks.any(axis=0)]] = False
+    spare = num_queries - len(objects.scores)
     if 2 * spare <= num_queries:
         return bool(missed.sum() >= smallest)
-    return bool(missed.sum() > spare * smallest and count_patches(xyz, missed, smallest) > spare)
+    if len(objects.scores) and missed.sum() > spare * objects.masks.sum(axis=1).max():  # They may touch, as crowns do.
+        return True
+    return bool(missed.sum() > spare * smallest and count_patches(scene.xyz, missed, smallest) > spare)
 
 
 def _panoptic(
-    found: _Candidates,
-    semantic: np.ndarray,
-    xyz: np.ndarray,
-    centres: np.ndarray | None,
-    things: np.ndarray,
-    settings: InstanceSettings,
+    objects: _Candidates, found: _Candidates, scene: _Scene, things: np.ndarray, settings: InstanceSettings
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """`SceneInstances` from `semantic` to `object_scores`, given the class probabilities `semantic` [n, classes]."""
-    objects = _objects(found, settings.min_score, settings.max_overlap)
-    classes, scores = things[objects.scores.argmax(1)], objects.scores.max(1)
-    label, instance = semantic.argmax(1), np.full(len(xyz), -1)
-    if len(scores) and len(xyz) >= max(settings.min_object_voxels, 2):
-        needed = np.maximum(1 - semantic[:, things].sum(1), _LEAST_MASK_PROBABILITY)
+    """The fields of `SceneInstances` from `semantic` to `object_scores`."""
+    classes, scores, smallest = things[objects.scores.argmax(1)], objects.scores.max(1), settings.min_object_voxels
+    label, instance = scene.semantic.argmax(1), np.full(len(scene.xyz), -1)
+    if len(scores) and len(scene.xyz) >= max(smallest, 2):
+        needed = np.maximum(1 - scene.is_thing[scene.reached], _LEAST_MASK_PROBABILITY)
         claims = np.where(objects.probabilities > needed, objects.probabilities * scores[:, None], -1)
-        instance = np.where(claims.max(0) >= 0, claims.argmax(0), -1)
+        instance[scene.reached] = np.where(claims.max(0) >= 0, claims.argmax(0), -1)
         label = np.where(instance >= 0, classes[instance], label)
 
-    segment = np.where(instance >= 0, semantic.shape[1] + instance, label)
-    source = source_rows_without_specks(xyz, segment, settings.min_object_voxels)
+    segment = np.where(instance >= 0, scene.semantic.shape[1] + instance, label)
+    source = source_rows_without_specks(scene.xyz, segment, smallest)
     label, instance = label[source], instance[source]
     left, instance[instance >= 0] = np.unique(instance[instance >= 0], return_inverse=True)
-    trusted = object_scores(scores[left], instance, found.probabilities, xyz, centres, settings.min_object_voxels)
+    centres = None if scene.centres is None else scene.centres[scene.reached]
+    seen = instance[scene.reached], found.probabilities, scene.xyz[scene.reached], centres
+    trusted = object_scores(scores[left], *seen, smallest)
     kept = (trusted >= settings.min_score) | (settings.min_score <= USUAL.min_score)
     instance = np.append(np.where(kept, np.cumsum(kept) - 1, -1), -1)[instance]
     return label, instance, classes[left][kept], scores[left][kept], trusted[kept]

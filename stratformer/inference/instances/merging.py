@@ -38,6 +38,7 @@ class InstanceMerger:
 
     def __init__(self, scratch: Path | None = None) -> None:
         self._spool = Spool(scratch)
+        self._num_rows = 0
         self._tile: list[int] = []  # These three have an entry per claim; the class of "none" is -1.
         self._classes: list[int] = []
         self._scores: list[float] = []
@@ -53,6 +54,7 @@ class InstanceMerger:
             classes, scores: per instance of the tile.
         """
         none = len(self._tile)
+        self._num_rows = max(self._num_rows, int(rows.max(initial=0)) + 1)
         self._tile += [none] * (len(classes) + 1)
         self._classes += [-1, *classes.tolist()]
         self._scores += [0.0, *scores.tolist()]
@@ -62,8 +64,7 @@ class InstanceMerger:
         """int64 [num_rows]: the claim that counts for each row of a page, or -1 for a row in no tile."""
         claims = np.full(num_rows, -1)
         for piece in self._spool.pieces(page):
-            owned = piece[piece["owned"]]
-            claims[owned["row"] % ROWS_PER_PAGE] = owned["claim"]
+            claims[piece["row"][piece["owned"]] - page * ROWS_PER_PAGE] = piece["claim"][piece["owned"]]
         return claims
 
     def merge(self) -> MergedInstances:
@@ -74,11 +75,13 @@ class InstanceMerger:
         if not len(real):
             return MergedInstances(of_claim, np.zeros(0, np.int64), np.zeros(0, np.float32))
 
-        first, second = np.array(self._links(views, sizes), np.int64).reshape(-1, 2).T
-        graph = coo_array((np.ones(len(first)), (first, second)), shape=(len(classes), len(classes)))
-        group = np.unique(connected_components(graph, directed=False)[1][real], return_inverse=True)[1]
+        group = np.arange(len(real))
+        if links := self._links(views, sizes):
+            graph = coo_array((np.ones(len(links)), tuple(np.array(links).T)), shape=(len(classes), len(classes)))
+            group = np.unique(connected_components(graph, directed=False)[1][real], return_inverse=True)[1]
         group_scores = np.bincount(group, scores[real] * sizes[real]) / np.bincount(group, sizes[real])
-        points_by_class = coo_array((sizes[real], (group, classes[real]))).toarray()
+        points_by_class = np.zeros((len(group_scores), classes.max() + 1), np.int64)
+        np.add.at(points_by_class, (group, classes[real]), sizes[real])
         ranking = np.argsort(-group_scores, kind="stable")
         of_claim[real] = np.argsort(ranking)[group]
         group_classes = points_by_class.argmax(axis=1)
@@ -90,7 +93,7 @@ class InstanceMerger:
         sizes = np.zeros(num_claims, np.int64)
         views: Counter[tuple[int, int]] = Counter()
         for page in self._spool.keys():  # noqa: SIM118
-            owners = self.owners_claims(page, ROWS_PER_PAGE)
+            owners = self.owners_claims(page, min(self._num_rows, ROWS_PER_PAGE))
             sizes += np.bincount(owners[owners >= 0], minlength=num_claims)
             for piece in self._spool.pieces(page):
                 seen = piece[~piece["owned"]]

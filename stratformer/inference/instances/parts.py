@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from scipy.sparse import coo_matrix
+from scipy.sparse import coo_matrix, csr_matrix
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import cKDTree
 
@@ -39,22 +39,32 @@ def source_rows_without_specks(xyz: np.ndarray, labels: np.ndarray, min_size: in
     source = np.arange(len(xyz))
     if min_size <= 1 or len(xyz) < min_size:
         return source
-    patch = _patches(xyz, labels)
+    neighbours = _neighbours(xyz)
+    patch = _patches(neighbours, labels)
     speck = np.bincount(patch)[patch] < min_size
     if speck.any() and not speck.all():
-        source[speck] = source[~speck][_nearest(xyz[speck], xyz[~speck], 1)[:, 0]]
+        # Neighbours come nearest first, so only a point with none outside the specks needs a second search.
+        outside, rows = ~speck[neighbours[speck]], np.flatnonzero(speck)
+        source[rows] = neighbours[rows, outside.argmax(axis=1)]
+        if len(inner := rows[~outside.any(axis=1)]):
+            source[inner] = np.flatnonzero(~speck)[_nearest(xyz[inner], xyz[~speck], 1)[:, 0]]
     return source
 
 
 def count_patches(xyz: np.ndarray, chosen: np.ndarray, min_size: int) -> int:
     """The number of patches of at least `min_size` points among those where `chosen` [n] holds."""
-    return int(np.count_nonzero(np.bincount(_patches(xyz, chosen)[chosen]) >= min_size))
+    return int(np.count_nonzero(np.bincount(_patches(_neighbours(xyz), chosen)[chosen]) >= min_size))
 
 
-def _patches(xyz: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    neighbours = _nearest(xyz, xyz, min(_PATCH_NEIGHBOURS, len(xyz)))
-    rows, columns = np.nonzero(labels[neighbours] == labels[:, None])
-    return _components(np.stack([rows, neighbours[rows, columns]], axis=1), len(xyz))
+def _neighbours(xyz: np.ndarray) -> np.ndarray:
+    return _nearest(xyz, xyz, min(_PATCH_NEIGHBOURS, len(xyz)))
+
+
+def _patches(neighbours: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    count, each = neighbours.shape
+    links = np.where(labels[neighbours] == labels[:, None], neighbours, np.arange(count)[:, None]).ravel()
+    graph = csr_matrix((np.ones(len(links)), links, np.arange(count + 1) * each), shape=(count, count))
+    return connected_components(graph, directed=False)[1]
 
 
 def _nearest(queries: np.ndarray, keys: np.ndarray, k: int) -> np.ndarray:
