@@ -7,7 +7,7 @@ from stratformer.data.inspection.findings import Findings
 from stratformer.data.inspection.labels import total_counts
 from stratformer.evaluation.tables import format_table
 
-_MAX_FILE_ROWS = 30
+_MAX_FILE_ROWS, _MAX_PROBLEMS = 30, 100
 
 
 def describe_findings(findings: Findings) -> str:
@@ -19,7 +19,10 @@ def describe_findings(findings: Findings) -> str:
         sections += [_file_table(findings), _field_table(findings)]
     if findings.splits:
         sections.append(_label_table(findings))
-    problems = "\n".join(f"  - {problem}" for problem in findings.problems)
+    problems = "\n".join(f"  - {problem}" for problem in findings.problems[:_MAX_PROBLEMS])
+    problems += f"\n  ... and {len(findings.problems) - _MAX_PROBLEMS:,} more" * (
+        len(findings.problems) > _MAX_PROBLEMS
+    )
     if problems or not findings.obstacle:
         sections.append(f"Problems:\n{problems}" if problems else "No problems found.")
     return "\n\n".join(sections)

@@ -3,8 +3,6 @@
 ``python -m stratformer.data.demo FOLDER`` writes them as a folder data set of PLY files.
 """
 
-from __future__ import annotations
-
 import argparse
 import colorsys
 import math

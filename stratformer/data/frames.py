@@ -76,7 +76,7 @@ class Side(NamedTuple):
 
     def is_plain(self, usual_extent: Sequence[float]) -> bool:
         """A corridor's walls outweigh its floor too, but it is no taller than the scans around it."""
-        return usual_extent[2] <= min(usual_extent[:2]) and (not self.has_floor or self.height > 1.5 * usual_extent[2])
+        return is_flat(usual_extent) and (not self.has_floor or self.height > 1.5 * usual_extent[2])
 
     def refusal(self, source: str, rotation: np.ndarray | None) -> InputError:
         """`rotation` has been applied to the scan, whose own axes the message names."""
@@ -87,6 +87,11 @@ class Side(NamedTuple):
             f"{source} seems to lie on its side: {found} points up, not {assumed}. Say which axis does, with "
             f"`--up={found}` (predict) or `data.up_axis={found}` (train and evaluate); {assumed} keeps it as it is."
         )
+
+
+def is_flat(extent: Sequence[float]) -> bool:
+    """Only beside scans that are thinnest along z can another be said to lie on its side."""
+    return extent[2] <= min(extent[:2])
 
 
 def _axis_name(direction: np.ndarray) -> str:
@@ -103,13 +108,17 @@ def find_side(xyz: np.ndarray) -> Side | None:
     axis = int(extent.argmin())
     if extent[2] <= max(1.3 * extent[axis], extent.max() / 4):  # The second is a sliver at the edge of a survey.
         return None
-    across = np.abs(fit_planes((xyz - low).astype(np.float32), 12).normals) > 0.9
-    shares = across.mean(axis=0)
+    shares = (np.abs(fit_planes((xyz - low).astype(np.float32), 12).normals) > 0.9).mean(axis=0)
     if shares[axis] < max(0.3, 1.5 * shares[2]):
         return None
-    # With a floor and a ceiling the sign cannot be told, and is taken to be the usual one.
-    upper = (xyz[across[:, axis], axis] > (low + high)[axis] / 2).mean()
-    return Side(("-" if upper > 0.7 else "") + "xy"[axis], float(extent[2]), bool(shares[2] > 0.1))
+    from scipy.spatial import cKDTree
+
+    # The underside is the smoother one. With a floor and a ceiling that says little, and the sign is the usual one.
+    plan = np.delete(xyz, axis, axis=1)
+    near = cKDTree(plan).query(plan, 16)[1]
+    bottom, top = (np.ptp(extreme(xyz[near, axis], axis=1)[near], axis=1).mean() for extreme in (np.min, np.max))
+    is_reversed = bottom > 1.3 * top + 0.01 * extent[axis]
+    return Side("-" * int(is_reversed) + "xy"[axis], float(extent[2]), bool(shares[2] > 0.1))
 
 
 class Glimpse:

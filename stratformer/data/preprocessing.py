@@ -19,6 +19,7 @@ from stratformer.data.frames import (
     METRES_PER_UNIT,
     Glimpse,
     find_side,
+    is_flat,
     require_map_coordinates,
     rotation_to_z,
     unit_factors,
@@ -157,7 +158,8 @@ class Preprocessing:
             name, feature = next(iter(unfilled.items()))
             raise lacking(feature, name, f"here it is {'zero' if usable else 'missing'} at every point", source)
         require_map_coordinates(glimpse.xyz / (self.scale or 1), source)
-        if upright_like and (side := find_side(glimpse.xyz)) and side.is_plain(upright_like.get("extent") or (1, 1, 0)):
+        usual = upright_like and upright_like.get("extent")
+        if usual and is_flat(usual) and (side := find_side(glimpse.xyz)) and side.is_plain(usual):
             raise side.refusal(source, self.rotation)
 
     def select(self, cloud: PointCloud, source: str, classes: ClassMap | None = None, first_row: int = 0) -> Points:

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from stratformer.data.content import shared_points
+from stratformer.data.content import SAME_SCAN, shared_points
 from stratformer.data.inspection.summary import FileSummary
 
 VAL_SHARE = 0.2
@@ -61,7 +61,8 @@ def overlaps(
         common = (np.minimum(highs, other.high[:2]) - np.maximum(lows, other.low[:2])).clip(min=0).prod(axis=1)
         for row in np.flatnonzero(common > 0.05 * (other.high - other.low)[:2].prod()):
             shares.setdefault((ours[row], other), 0.0)
-    for (one, other), share in shares.items():
-        # Neighbouring tiles may both hold the points that lie exactly on their border.
-        if (np.minimum(one.high, other.high) - np.maximum(one.low, other.low))[:2].min() > 0 or share > 0.5:
+    for (one, other), share in sorted(shares.items(), key=lambda pair: -pair[1]):
+        # Tiles may both hold the points exactly on their border, and a fixed camera always sees the same table.
+        width = (np.minimum(one.high, other.high) - np.maximum(one.low, other.low))[:2].min()
+        if share >= SAME_SCAN or (width > 0 and not (one.shape.from_camera or other.shape.from_camera)):
             yield one, other, share

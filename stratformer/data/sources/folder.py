@@ -84,7 +84,7 @@ class FolderDataset(SceneDataset):
             wild = [part for part in parts if glob.has_magic(part)]
             if (self._folds and split != "test") or (wild and not all(map(is_nameless, parts[parts.index(wild[0]) :]))):
                 splits[split] = [_below(root, path) for path in sorted(self._files(root, split))]
-        return {"splits": splits} if splits else {}
+        return ({"splits": splits} if splits else {}) | ({"fold": None} if self._folds else {})
 
     def _existing_root(self) -> Path:
         if self._root is None:
