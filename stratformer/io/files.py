@@ -23,7 +23,8 @@ from stratformer.io.kitti import KittiReader, write_kitti
 from stratformer.io.las.reader import LasReader
 from stratformer.io.las.writer import copy_las, write_las
 from stratformer.io.pcd import PcdReader, write_pcd
-from stratformer.io.ply import PlyReader, write_ply
+from stratformer.io.ply.reader import PlyReader
+from stratformer.io.ply.writer import write_ply
 from stratformer.io.reader import CloudReader, MemoryReader, check_name, naming_file
 from stratformer.io.records import fits
 from stratformer.io.source import SourceFile

@@ -10,7 +10,7 @@ from itertools import islice
 import numpy as np
 
 from stratformer.errors import InputError
-from stratformer.io.reader import truncated
+from stratformer.io.reader import SCAN_POINTS, truncated
 from stratformer.io.records import cast
 from stratformer.io.source import SourceFile
 from stratformer.structures.cloud import field_key
@@ -41,7 +41,8 @@ def line_blocks(file: SourceFile, encoding: str, start: int = 0, number: int = 1
 
 
 def regrouped(tables: Iterable[Table], size: int) -> Iterator[Table]:
-    """The same rows in tables of `size`, and then the rest. With no rows at all, the first table."""
+    """The same rows in tables of at most `size`. With no rows at all, the first table."""
+    size = min(size, SCAN_POINTS)  # larger ones parse no faster, and are in memory twice while they are joined
     parts: list[Table] = []
     held, is_first = 0, True
     for table in tables:

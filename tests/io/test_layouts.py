@@ -131,7 +131,7 @@ def test_a_field_that_fits_las_only_in_its_first_chunk_is_kept_whole(tmp_path):
     ids=["text line", "text fields", "ply line", "ply header", "ply fields", "pcd fields"],
 )
 def test_past_a_limit_a_file_is_refused(tmp_path, name, start, unit, times):
-    with pytest.raises(InputError, match="limit"):
+    with pytest.raises(InputError, match=r"limit (of|is) \d"):
         open_cloud(written(tmp_path / name, start + unit * times))
 
 

@@ -6,6 +6,7 @@ import datetime
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import laspy
@@ -28,6 +29,7 @@ MAX_RECORDS = 100_000
 MAX_RECORD_BYTES = 1 << 28
 _SIZES = (227, 227, 227, 235, 375, 393)  # by minor version
 _VLR, _EVLR = struct.Struct("<2s16sHH32s"), struct.Struct("<2s16sHQ32s")
+_point_format = cache(laspy.PointFormat)
 _FIELDS = np.dtype(
     [
         *[("signature", "S4"), ("source_id", "<u2"), ("encoding", "<u2"), ("project", "V16")],
@@ -118,7 +120,7 @@ class Header:
     @property
     def point_format(self) -> laspy.PointFormat:
         """The standard dimensions."""
-        return laspy.PointFormat(self["format"] & 63)
+        return _point_format(self["format"] & 63)
 
     @property
     def is_compressed(self) -> bool:

@@ -1,4 +1,4 @@
-"""PLY: ASCII and both byte orders. Vertices are streamed; faces and other elements are copied, not decoded."""
+"""Reads PLY. Vertices are streamed; faces and other elements are copied, not decoded."""
 
 from __future__ import annotations
 
@@ -6,20 +6,19 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stratformer.errors import InputError
-from stratformer.io import colour, comments, lines, records
-from stratformer.io.changes import Changes
+from stratformer.io import comments, lines, records
 from stratformer.io.lines import Line
 from stratformer.io.reader import CloudReader, truncated, warn_of_unlisted_points
 from stratformer.io.source import SourceFile
-from stratformer.structures.cloud import Fields, PointCloud, field_key
+from stratformer.structures.cloud import PointCloud
 
-_BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
-_TYPE_NAMES = {
+BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+TYPE_NAMES = {
     "int8": "char",
     "uint8": "uchar",
     "int16": "short",
@@ -29,7 +28,7 @@ _TYPE_NAMES = {
     "float32": "float",
     "float64": "double",
 }
-_DTYPES = {word: dtype for dtype, name in _TYPE_NAMES.items() for word in (dtype, name)} | {
+_DTYPES = {word: dtype for dtype, name in TYPE_NAMES.items() for word in (dtype, name)} | {
     "int64": "int64",
     "uint64": "uint64",
 }
@@ -80,7 +79,7 @@ class PlyReader(CloudReader):
                 _check_ascii_element(body, element)
         lines.check_end(body)
 
-    def _lines(self, element: _Element) -> Iterator[Line]:
+    def lines_of(self, element: _Element) -> Iterator[Line]:
         return islice(
             lines.body_lines(self.file, self._offset, self._header_lines), element.span.start, element.span.stop
         )
@@ -102,7 +101,7 @@ class PlyReader(CloudReader):
     def _chunks(self, size: int) -> Iterator[PointCloud]:
         if self.encoding == "ascii":
             return map(
-                self._from_columns, lines.parse_rows(self._lines(self.vertex), self._dtype, self.num_points, size)
+                self._from_columns, lines.parse_rows(self.lines_of(self.vertex), self._dtype, self.num_points, size)
             )
         rows = (records.read_binary(self.file, self.vertex.span.start, self._dtype, span) for span in self._spans(size))
         return map(self._from_columns, map(records.columns_of, rows))
@@ -112,7 +111,7 @@ class PlyReader(CloudReader):
             if self.encoding != "ascii":
                 yield from self.file.blocks(element.span)
             elif element.span:
-                yield from (f"{line}\n".encode("latin-1") for _, line in self._lines(element))
+                yield from (f"{line}\n".encode("latin-1") for _, line in self.lines_of(element))
 
     def _read_crs(self) -> Any:
         return comments.crs_in(self.comments)
@@ -132,13 +131,13 @@ def _parse_header(header: list[str]) -> tuple[str, list[str], list[_Element]]:
         keyword, *words = line.split()
         if keyword in ("comment", "obj_info"):
             remarks.append(line)
-        elif keyword == "format" and words and words[0] in _BYTE_ORDERS and not encoding:
+        elif keyword == "format" and words and words[0] in BYTE_ORDERS and not encoding:
             encoding = words[0]
         elif keyword == "element" and len(words) == 2:
             elements.append(_Element(words[0], records.whole_number(words[1], f"the {words[0]} count"), [line]))
             records.check_field_count(len(elements))
         elif keyword == "property" and encoding and elements:
-            elements[-1].properties.append(_parse_property(words, _BYTE_ORDERS[encoding]))
+            elements[-1].properties.append(_parse_property(words, BYTE_ORDERS[encoding]))
             elements[-1].header.append(line)
             records.check_field_count(len(elements[-1].properties))
         else:
@@ -221,64 +220,3 @@ def _walk_row(data: bytes, position: int, element: _Element) -> tuple[int, list[
             position = stop
         position += length * item.dtype.itemsize
     return (position, length_bytes) if position <= len(data) else None
-
-
-def write_ply(stream: BinaryIO, source: CloudReader, changes: Changes) -> None:
-    """Writes binary little-endian with 8-bit colour, or for a PLY source its own encoding, comments and elements."""
-    template = source if isinstance(source, PlyReader) else None
-    encoding = template.encoding if template else "binary_little_endian"
-    elements = template.elements if template else []
-    position = elements.index(template.vertex) if template else 0
-    before, after = elements[:position], elements[position + 1 :]
-    keep_stored = not template and colour.is_finer_than(np.uint8, source.stored_chunks())
-    typed = template._lines(template.vertex) if template and encoding == "ascii" else iter(())
-    for index, chunk in enumerate(changes.chunks()):
-        fields = chunk.fields if template else colour.with_depth(chunk, np.uint8, keep_stored)
-        columns = records.coordinate_columns(chunk, source._xyz_dtype) | records.single_columns(fields)
-        whole_file = len(chunk) == source.num_points
-        columns = {name: _storable(name, v, whole_file) for name, v in records.without_blanks(columns).items()}
-        if index == 0:
-            remarks = (
-                template.comment_lines
-                if template
-                else [f"comment {line}" for line in comments.comments_for(source, chunk.no_data)]
-            )
-            header = ["ply", f"format {encoding} 1.0", *remarks]
-            header += [line for element in before for line in element.header]
-            header.append(f"element vertex {source.num_points}")
-            header += [f"property {_TYPE_NAMES[values.dtype.name]} {name}" for name, values in columns.items()]
-            header += [line for element in after for line in element.header]
-            stream.write("\n".join([*header, "end_header\n"]).encode("utf-8", "surrogateescape"))
-            stream.writelines(template.stored(before) if template else ())
-        if template and encoding == "ascii":
-            stream.writelines(_ascii_rows(islice(typed, len(chunk)), template, columns, changes))
-        else:
-            stream.write(records.records_of(columns, _BYTE_ORDERS[encoding]).tobytes())
-    stream.writelines(template.stored(after) if template else ())
-
-
-def _ascii_rows(typed: Iterator[Line], source: PlyReader, columns: lines.Table, changes: Changes) -> Iterator[bytes]:
-    """Values that have not changed stay as typed, often with more digits than their declared type has."""
-    names = Fields({item.name: np.array(at) for at, item in enumerate(source.vertex.properties)})
-    places = [
-        int(names[name]) if names.spelling(name) and field_key(name) not in changes.keys else None for name in columns
-    ]
-    new = [
-        iter(lines.format_cells(values) if at is None else ())
-        for at, values in zip(places, columns.values(), strict=True)
-    ]
-    for _, line in typed:
-        words = line.split()
-        row = [next(cells) if at is None else words[at] for at, cells in zip(places, new, strict=True)]
-        yield (" ".join(row) + "\n").encode("latin-1")
-
-
-def _storable(name: str, values: np.ndarray, whole_file: bool) -> np.ndarray:
-    """PLY has no 64-bit integers. Only a chunk that is the whole file can show that 32 bits are enough."""
-    values = records.numeric(name, values)
-    if values.dtype.name in _TYPE_NAMES:
-        return values
-    for dtype in (np.int32, np.uint32, np.float64) if whole_file else (np.float64,):
-        if records.fits(values, dtype):
-            return values.astype(dtype)
-    raise InputError(f"field {name!r} holds integers too large for PLY. Write .las, .pcd or .npz.")
