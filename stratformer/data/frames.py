@@ -108,16 +108,18 @@ def find_side(xyz: np.ndarray) -> Side | None:
     axis = int(extent.argmin())
     if extent[2] <= max(1.3 * extent[axis], extent.max() / 4):  # The second is a sliver at the edge of a survey.
         return None
-    shares = (np.abs(fit_planes((xyz - low).astype(np.float32), 12).normals) > 0.9).mean(axis=0)
+    across = np.abs(fit_planes((xyz - low).astype(np.float32), 12).normals) > 0.9
+    shares = across.mean(axis=0)
     if shares[axis] < max(0.3, 1.5 * shares[2]):
         return None
     from scipy.spatial import cKDTree
 
-    # The underside is the smoother one. With a floor and a ceiling that says little, and the sign is the usual one.
+    # The underside is the smoother one or else the larger. With a floor and a ceiling, the sign is the usual one.
     plan = np.delete(xyz, axis, axis=1)
     near = cKDTree(plan).query(plan, 16)[1]
     bottom, top = (np.ptp(extreme(xyz[near, axis], axis=1)[near], axis=1).mean() for extreme in (np.min, np.max))
-    is_reversed = bottom > 1.3 * top + 0.01 * extent[axis]
+    upper = (xyz[across[:, axis], axis] > (low + high)[axis] / 2).mean()
+    is_reversed = bottom > top if abs(bottom - top) > 0.15 * max(bottom, top) + 0.01 * extent[axis] else upper > 0.7
     return Side("-" * int(is_reversed) + "xy"[axis], float(extent[2]), bool(shares[2] > 0.1))
 
 
