@@ -11,14 +11,14 @@ from stratformer.settings import require
 
 def main(argv: list[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
-    file, output, recipe = Path(options.file), options.output, options.recipe or release_named(options.file)
+    file, output, recipe = Path(options.file), options.output, options.recipe or release_named(options.file) or ""
     is_input = output.exists() and any(
         path and path.exists() and output.samefile(path) for path in (file, options.head)
     )
     require(not is_input, f"-o {output} is the input itself. Name a new file, such as model.ckpt.")
     check_output(output, options.overwrite)
     require(
-        recipe is not None,
+        bool(recipe),
         f"'{file}' is not the name of a released model, and tensors do not show how they were trained. "
         f"Add --recipe with an experiment, such as s3dis or scannet_ptv3, or with one of {', '.join(RELEASES)}.",
     )

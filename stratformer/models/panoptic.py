@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stratformer.models.backbones.interface import BackboneOutput
-from stratformer.models.heads.decoder.decoder import QueryDecoder
+from stratformer.models.heads.decoder.decoder import Decoded, QueryDecoder
 from stratformer.models.heads.decoder.output import PanopticOutput
 from stratformer.models.heads.decoder.settings import DecoderSettings
 from stratformer.models.semantic import SemanticSegmenter
@@ -79,5 +79,5 @@ class PanopticSegmenter(SemanticSegmenter):
         thing_probability = (logits.detach().float().softmax(1) * self.is_thing).sum(1)
         # torch.compile does not tie the length of the geometry's copy of the offsets to other sizes.
         batch = replace(batch, offsets=pyramid.levels[0].offsets.long())
-        decoded = self.decoder(batch, features, pyramid, thing_probability)
+        decoded: Decoded = self.decoder(batch, features, pyramid, thing_probability)
         return PanopticOutput(logits, *decoded, batch.xyz, batch.offsets, self.thing_classes, self.voxel_size)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,7 +34,8 @@ class SemanticSegmenter(nn.Module):
             f"The backbone {type(self.backbone).__name__} must be an nn.Module that sets `self.channels` to a tuple "
             "with the width of each level, finest first.",
         )
-        self.arguments = {"in_channels": in_channels, "num_classes": num_classes, "backbone": _by_kind(backbone)}
+        self.arguments: dict[str, Any] = {"in_channels": in_channels, "num_classes": num_classes}
+        self.arguments["backbone"] = _by_kind(backbone)
         if hasattr(self.backbone, "semantic_head"):
             self.head = self.backbone.semantic_head(num_classes)
         else:
@@ -56,7 +57,7 @@ class SemanticSegmenter(nn.Module):
 
     def block_parameters(self) -> set[str]:
         """The names of the parameters inside the backbone's blocks."""
-        blocks = getattr(self.backbone, "block_modules", tuple)()
+        blocks: Iterable[nn.Module] = getattr(self.backbone, "block_modules", tuple)()
         inside = {id(parameter) for block in blocks for parameter in block.parameters()}
         return {name for name, parameter in self.named_parameters() if id(parameter) in inside}
 

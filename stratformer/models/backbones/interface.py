@@ -16,6 +16,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -91,5 +92,5 @@ def with_geometry(batch: PointBatch, builder: GeometryFunction | None) -> PointB
     if builder is None or batch.geometry is not None:
         return batch
     if torch.compiler.is_compiling():  # As a decorator, this would import the compiler for everybody.
-        builder = torch.compiler.disable(builder.__call__)
+        builder = torch.compiler.disable(partial(builder))
     return replace(batch, geometry=builder(batch.xyz, batch.offsets))
