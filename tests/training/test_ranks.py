@@ -79,7 +79,7 @@ def test_a_rank_without_instances_labels_finite_values_or_val_scenes_stalls_nobo
     ranks = steps_of_ranks(runs / "trouble")
     for steps in ranks:
         assert [step["outputs"]["skipped"] for step in steps] == [0, 0, 1, 0]
-        torch.testing.assert_close(steps[2]["after"], steps[2]["before"], rtol=0, atol=0)
+        torch.testing.assert_close(steps[2]["after"], ranks[0][2]["before"], rtol=0, atol=0)  # DDP spreads its norms
     assert f"statistics on {names(ranks[1][2])[0]}." in (runs / "output").read_text()
     assert len(metrics(runs / "trouble")["scenes"]) == 1
 
