@@ -19,6 +19,7 @@ data:
   ignore: null
   recode: null
   up_axis: null
+  unit: null  # of the training data, such as ft, if the checkpoint does not know it
   scale: null  # multiplies coordinates to give the training data's unit; null: by the files' CRS
 
 evaluation:

@@ -96,7 +96,7 @@ class Comparison:
             gains = np.array(self._by_scene(number), float) - np.array(self._by_scene(0), float)
             row |= {"wins": int((gains > 0).sum()), "losses": int((gains < 0).sum()), "ties": int((gains == 0).sum())}
         row |= {f"iou/{name}": value for name, value in metrics["iou"].items()}
-        row |= {f"setting/{key}": _text(result.settings.get(key)) for key in self._differing if result.settings}
+        row |= {f"setting/{key}": _cell(result.settings.get(key)) for key in self._differing if result.settings}
         return {**row, "note": metrics["details"]["note"]}
 
     def _by_scene(self, number: int) -> list[float | None]:
@@ -111,23 +111,22 @@ class Comparison:
         if not self._paired:
             pooled = f"Pooled {heading(name)}: {_interval(rows[-1], name, name)}. {_INTERVALS}"
             return [pooled, "The folds are on different scenes, so their rows do not rank the checkpoints.", *notes]
-        lines, column = [], f"{name}_group" if self._groups else name
-        for group in self._groups:
-            if len(group) > 1:
+        lines, verdicts, scenes = [], set(), len(self._first.scenes)
+        base, *others = self._groups or [[number] for number in range(len(rows))]
+        for name in dict.fromkeys([self._main, "miou"]):
+            column = f"{name}_group" if self._groups else name
+            for group in (group for group in self._groups if len(group) > 1):
                 mean, spread = (figure(name, rows[group[0]][key]) for key in (column, f"{column}_spread"))
                 lines.append(
                     f"{_numbers(group)} differ only by seed: {heading(name)} is {mean} on average, "
                     f"with a standard deviation of {spread}."
                 )
-        base, *others = self._groups or [[number] for number in range(len(rows))]
-        for runs in others:
-            row = rows[runs[0]]
-            wins = "" if self._groups else f" It wins on {row['wins']} scenes and loses on {row['losses']}."
-            lines.append(
-                f"{_numbers(runs)} against {_numbers(base)}: {row[f'{column}_verdict']}. "
-                f"{heading(name)} {_interval(row, f'{column}_difference', name, '+')}.{wins}"
-            )
-        verdicts, scenes = {row.get(f"{column}_verdict") for row in rows}, len(self._first.scenes)
+            for runs in others:
+                row = rows[runs[0]]
+                verdicts.add(row[f"{column}_verdict"])
+                wins = f" It wins on {row['wins']} scenes and loses on {row['losses']}." * (column == self._main)
+                gain = _gain(row, column, name)
+                lines.append(f"{heading(name)} of {_numbers(runs)} against {_numbers(base)}: {gain}.{wins}")
         if "too few scenes to tell" in verdicts:
             lines.append(f"Fewer than {FEWEST_SCENES} labelled scenes are too few to tell a difference from luck.")
         if "could be luck" in verdicts:
@@ -163,7 +162,7 @@ class Comparison:
             scenes = [[key, "", *(str(row[key]) for row in rows[1:])] for key in ("wins", "losses", "ties")]
             each = zip(results[0].metrics["scenes"], *map(self._by_scene, range(len(rows))), strict=True)
             scenes += [[scene, *map(percent, values)] for scene, *values in each]
-        settings = [[key, *(row.get(f"setting/{key}", "") for row in rows)] for key in self._differing]
+        settings = [[key, *(str(row.get(f"setting/{key}", "")) for row in rows)] for key in self._differing]
         timing = "Time is that of this evaluation, reading included. A name opens its report."
         return [
             Table("Checkpoints", timing, ["", "Checkpoint", "Protocol", "\u00b5s per point"], listed, "text"),
@@ -186,7 +185,7 @@ def _seed_groups(results: Sequence[Result]) -> list[list[int]]:
     """The results by recipe, or nothing if no recipe was run with several seeds."""
     recipes: dict[str, list[int]] = {}
     for number, result in enumerate(results):
-        recipe = _text({**result.settings, "seed": None}) if "seed" in result.settings else str(number)
+        recipe = _cell({**result.settings, "seed": None}) if "seed" in result.settings else str(number)
         recipes.setdefault(recipe, []).append(number)
     groups = []
     for group in recipes.values():  # Two checkpoints of one run are no two seeds.
@@ -195,8 +194,11 @@ def _seed_groups(results: Sequence[Result]) -> list[list[int]]:
     return groups if len(groups) < len(results) else []
 
 
-def _text(setting: Any) -> Any:
-    return setting if isinstance(setting, str) else json.dumps(setting, ensure_ascii=False, sort_keys=True, default=str)
+def _cell(setting: Any) -> Any:
+    """A number or a text as it is, and anything else as JSON."""
+    if type(setting) in (str, int, float):
+        return setting
+    return json.dumps(setting, ensure_ascii=False, sort_keys=True, default=str)
 
 
 def _numbers(runs: list[int]) -> str:
@@ -210,7 +212,7 @@ def _interval(row: Mapping[str, Any], column: str, name: str, sign: str = "") ->
 
 
 def _gain(row: Mapping[str, Any], column: str, name: str) -> str:
-    return f"{_interval(row, f'{column}_difference', name, '+')} {row[f'{column}_verdict']}"
+    return f"{_interval(row, f'{column}_difference', name, '+')}, {row[f'{column}_verdict']}"
 
 
 def _seeds(row: Mapping[str, Any], name: str) -> str:

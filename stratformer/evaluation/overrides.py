@@ -24,6 +24,7 @@ class DataSettings:
     label_field: str | None = None
     instance_field: str | Literal[False] | None = None
     up_axis: Any = None
+    unit: Any = None
     scale: Any = None
     classes: Any = None
     ignore: Any = None
@@ -69,7 +70,7 @@ class Settings:
 def load_changed(path: str, changes: Settings) -> tuple[Checkpoint, ClassMap]:
     """The checkpoint with the changes applied, and the classes to score it on."""
     checkpoint, data = Checkpoint.load(path, changes.allow_import), changes.data
-    reading = _given({key: getattr(data, key) for key in ("label_field", "instance_field", "up_axis", "scale")})
+    reading = _given({key: getattr(data, key) for key in ("label_field", "instance_field", "up_axis", "unit", "scale")})
     if data.instance_field is False:
         reading["instance_field"] = None
     if data.up_axis is not None:  # It is not to be doubted.

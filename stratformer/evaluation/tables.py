@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ from typing import Any
 from stratformer._files import atomic_path
 from stratformer.viz.report import findings
 from stratformer.viz.report_parts import CLASS_HEADINGS, figure, heading, percent, score_names
+
+# What a spreadsheet would take for a formula, a number or a date.
+_NOT_TEXT = re.compile(r"\s*[-=+@]|\d[-\d.,:/eE]*$")
 
 
 def format_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -42,13 +46,13 @@ def sweep_table(jobs: Sequence[Mapping[str, Any]]) -> str:
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Write the rows under all their keys. An undefined figure is an empty cell, and no text becomes a formula."""
+    """Write the rows under all their keys. An undefined figure is an empty cell, and text stays text."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
     with atomic_path(path) as partial, partial.open("w", newline="", encoding="utf-8", errors="replace") as file:
         csv.writer(file).writerows(map(_cell, line) for line in [columns, *(map(row.get, columns) for row in rows)])
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+    if isinstance(value, str) and _NOT_TEXT.match(value):
         return f"'{value}"
     return value if value == value else None
