@@ -52,7 +52,7 @@ def compare(checkpoints: Sequence[PathLike], **settings: Any) -> Comparison:
 def find_checkpoints(arguments: Sequence[PathLike]) -> list[str]:
     """Expand patterns, which no shell does behind `checkpoint=`."""
     paths = []
-    for text in map(os.fspath, arguments):
+    for text in (os.fspath(argument) for argument in arguments):
         paths += [text] if os.path.exists(text) else sorted(glob.glob(text)) or [text]
     return paths
 
@@ -131,7 +131,7 @@ def _check_folders(folders: Sequence[Path | None], settings: Settings) -> None:
     if settings.run_dir is None:
         return
     flag, several = "overwrite=true", len(folders) > 1
-    for folder in filter(None, [*folders, settings.pool and settings.run_dir]):
+    for folder in filter(None, [*folders, settings.run_dir if settings.pool else None]):
         check_results(folder, settings.overwrite, flag)
         if settings.submission:
             for path in [folder / "submission.zip", *islice(filter(Path.is_file, folder.glob("submission/**/*")), 1)]:
@@ -201,7 +201,7 @@ def _score_share(job: _Job, settings: Settings, outputs: Path | None, rank: int,
             workers=settings.loader.workers,
             on_scene=submit if settings.submission else None,
             verbose=True,
-            outputs=outputs and OutputFolder(outputs / checkpoint_hash(job.selection.path)),
+            outputs=OutputFolder(outputs / checkpoint_hash(job.selection.path)) if outputs else None,
         )
     except (InputError, OSError) as error:
         if launched().world_size == 1:
@@ -211,7 +211,7 @@ def _score_share(job: _Job, settings: Settings, outputs: Path | None, rank: int,
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat

@@ -14,13 +14,14 @@ from stratformer.settings import require
 def class_targets(model: ClassMap, scored: ClassMap) -> np.ndarray:
     """For each class of the model the scored class that it counts as, or -1 if its codes are ignored.
 
-    A scored class takes the model's classes that its `from` or its name names, or else those whose codes it holds.
+    That is the class whose `from` or name names it, or else the one that it came from, or the one with its codes.
     """
     if model.names == scored.names:
         return np.arange(len(model))
     targets = []
-    for name, codes in zip(model.names, model.codes, strict=True):
+    for name, codes, parents in zip(model.names, model.codes, model.origins, strict=True):
         found = [index for index, origins in enumerate(scored.origins) if name in origins]
+        found = found or [index for index, own in enumerate(scored.names) if own in parents]
         found = found or [index for index, own in enumerate(scored.codes) if set(codes) & set(own)]
         require(
             len(found) == 1 or (not found and set(codes) <= set(scored.ignore)),

@@ -74,7 +74,10 @@ class Comparison:
         result = self.results[number]
         metrics, points = result.metrics, sum(facts["points"] for facts in result.evaluation.facts.values())
         row = {"checkpoint": result.name, "protocol": metrics["protocol"], **{n: metrics[n] for n in self._names}}
-        row |= {"scenes": len(metrics["scenes"]), "microseconds_per_point": 1e6 * result.evaluation.seconds / points}
+        row |= {
+            "scenes": len(metrics["scenes"]),
+            "microseconds_per_point": 1e6 * result.evaluation.seconds / max(points, 1),
+        }
         resampled = together or Resampled([result.evaluation], self._names)
         group = next((group for group in self._groups if number in group), None)
         row |= {"group": self._groups.index(group)} if group else {}

@@ -83,7 +83,8 @@ def score(
         codes = some_of([f"{code} ({count:,} points)" for code, count in strangers.most_common()], 12)
         problem = f"These codes in '{field}' belong to no class: {codes}."
         known = "; ".join(f"{name} {list(own)}" for name, own in zip(classes.names, classes.codes, strict=True))
-        require(evaluation.confusion.any(), f"{problem} Nor does any other. Check --field; the classes are {known}.")
+        any_known = bool(evaluation.confusion.any())
+        require(any_known, f"{problem} Nor does any other. Check --field; the classes are {known}.")
         evaluation.notes.append(f"{problem} They count as errors.")
     if not checked:
         remedy = "Name the original files with --truth, or pass --checked if people have checked every point."
@@ -105,9 +106,9 @@ def _describe(
         return setup.classes, setup.preprocessing, EvaluationSettings(**experiment.get("evaluation", {})), set()
     if checkpoint is None or experiment is not None:
         raise InputError("Give either a checkpoint or an experiment, to take the classes from.")
-    stored = read_description(checkpoint, allow_import)
+    stored = read_description(os.fspath(checkpoint), allow_import)
     require_consent(stored["evaluation"], allow_import)
-    preprocessing = Preprocessing.from_dict({**stored["preprocessing"], "features": ["constant"]})
+    preprocessing = Preprocessing.from_dict({**stored["preprocessing"], "features": ["constant"], "weights": None})
     settings = EvaluationSettings(**stored["evaluation"])
     return ClassMap.from_dict(stored["classes"]), preprocessing, settings, set(stored["trained_on"])
 
@@ -125,7 +126,8 @@ def _pairs(inputs: Paths, truth: Paths | None) -> dict[str, tuple[Path, Path]]:
 
 
 def _scenes(paths: Paths) -> dict[str, Path]:
-    names, problems = find_inputs([*map(os.fspath, [paths] if isinstance(paths, str | os.PathLike) else paths)])
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    names, problems = find_inputs([os.fspath(path) for path in listed])
     require(bool(names) and not problems, " ".join(problems) or "Name the files to score.")
     scenes: dict[str, Path] = {}
     for path, relative in distinct_names(names).items():
@@ -156,8 +158,8 @@ def _add_file(
         sizes[0] == sizes[1],
         f"{path} has {sizes[0]:,} rows, but {truth_path} has {sizes[1]:,}. They must hold the same points.",
     )
-    keys = ([columns[key] for key in ("instances", "labels") if key in truth] for columns in (found, truth))
-    if (rows := pair_rows(found["xyz"], truth["xyz"], *keys, coarsest=preprocessing.voxel_size)) is None:
+    ours, theirs = ([side[key] for key in ("instances", "labels") if key in truth] for side in (found, truth))
+    if (rows := pair_rows(found["xyz"], truth["xyz"], ours, theirs, preprocessing.voxel_size)) is None:
         raise InputError(
             f"{path} and {truth_path} do not hold the same points, in any order of their rows. "
             "Give the truth of this very scan, in the same coordinates and unit."

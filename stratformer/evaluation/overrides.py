@@ -13,6 +13,7 @@ from stratformer.checkpoint.format import Checkpoint
 from stratformer.checkpoint.settings import EvaluationSettings, InstanceSettings
 from stratformer.data.classes import ClassMap
 from stratformer.evaluation.coarser import class_targets
+from stratformer.models.panoptic import PanopticSegmenter
 from stratformer.settings import Count, Whole, require, settings
 from stratformer.slots import require_consent
 
@@ -80,7 +81,7 @@ def load_changed(path: str, changes: Settings) -> tuple[Checkpoint, ClassMap]:
         checkpoint.is_panoptic or (changes.num_queries is None and not changes.instances and not data.instance_field),
         f"num_queries, instances and data.instance_field apply to panoptic models, but that of {path} is semantic.",
     )
-    if changes.num_queries is not None:
+    if changes.num_queries is not None and isinstance(checkpoint.model, PanopticSegmenter):
         checkpoint.model.num_queries = changes.num_queries
 
     stored, given = checkpoint.evaluation.get("metrics", {}), changes.evaluation.get("metrics") or {}

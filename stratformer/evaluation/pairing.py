@@ -40,7 +40,7 @@ def pair_rows(
         place[rows] = tree.query(xyz[rows], p=np.inf, distance_upper_bound=tolerance)[1]
         orders.append(np.lexsort([*keys, place]))
         places.append(place[orders[-1]])
-    return orders[0][np.argsort(orders[1])] if np.array_equal(*places) else None
+    return orders[0][np.argsort(orders[1])] if np.array_equal(places[0], places[1]) else None
 
 
 def _step(xyz: np.ndarray) -> float:

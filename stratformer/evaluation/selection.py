@@ -52,7 +52,7 @@ def select(path: str, checkpoint: Checkpoint, evaluation: Evaluation, settings: 
 
     split, scenes = _find(dataset, checkpoint, settings, is_trained_on)
     classes = evaluation.classes
-    standard = {
+    standard: dict[str, Any] = {
         "data.classes": {name: set(codes) for name, codes in zip(classes.names, classes.codes, strict=True)},
         "data.recode": classes.recode,
         "data.label_field": checkpoint.preprocessing.label_field,
@@ -101,7 +101,7 @@ def _find(
     root, split = settings.data.root, settings.split or "val"
     if root is None or not root.is_dir() or (root / split).is_dir() or settings.split not in (None, _ALL):
         return split, dataset.scenes(split)
-    everything = FolderDataset(root, {_ALL: "."}, checkpoint.dataset.get("columns"))
+    everything = FolderDataset(root, {_ALL: (".",)}, checkpoint.dataset.get("columns"))
     if split == _ALL:
         return _ALL, everything.scenes(_ALL)
     has_lists = bool(checkpoint.dataset.get("splits"))

@@ -237,6 +237,14 @@ def test_coarser_classes_join_rows_and_columns_of_the_confusion(folder, tmp_path
     assert coarse["details"]["confusion"] == expected and list(coarse["iou"]) == ["up", "low"]
 
 
+def test_split_classes_count_as_the_class_that_they_came_from(folder, tmp_path):
+    split = [{"name": name, "codes": code, "from": "up"} for name, code in (("tree", 20), ("roof", 21))]
+    survey_checkpoint(classes={"classes": [{"name": "ground", "codes": 2}, *split]}).save(tmp_path / "split.ckpt")
+    both = [*on_survey(folder, "survey"), f"checkpoint={tmp_path / 'split.ckpt'}", f"run_dir={tmp_path}"]
+    assert main(["evaluate", *both, "data.classes=[{name:ground,codes:2},{name:up,codes:[3,4,5,6]}]"]) == 0
+    assert rows(tmp_path)[1]["miou_verdict"] == "no difference"
+
+
 def test_coarser_things_keep_their_objects(folder, tmp_path):
     checkpoint = f"checkpoint={folder / 'rooms.ckpt'}"
     fine = evaluate(tmp_path / "fine", checkpoint)
