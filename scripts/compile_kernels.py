@@ -71,7 +71,7 @@ def compile_kernels(case: Problem, target: GPUTarget, deterministic: bool) -> li
     """The compiled kernels of one forward and backward pass, in launch order."""
     compiled = []
 
-    def compile_only(kernel: Any, grid: tuple[int, ...], *values: Any, **options: Any) -> None:
+    def compile_only(kernel: Any, grid: tuple[int, ...], *values: Any, like: Any, **options: Any) -> None:
         compiled.append(kernel.warmup(*values, grid=grid, **options))
 
     driver = SimpleNamespace(
@@ -80,7 +80,7 @@ def compile_kernels(case: Problem, target: GPUTarget, deterministic: bool) -> li
     triton.runtime.driver.set_active(driver)
     torch.use_deterministic_algorithms(deterministic)
     hip = "6" if target.backend == "hip" else None
-    with mock.patch.object(backend, "_launch", compile_only), mock.patch.object(torch.version, "hip", hip):
+    with mock.patch.object(backend.launching, "launch", compile_only), mock.patch.object(torch.version, "hip", hip):
         out, lse = backend.forward(case)
         backend.backward(case, out, lse, out, lse, empty_gradients(case))
     return compiled

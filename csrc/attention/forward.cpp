@@ -1,8 +1,8 @@
 // Fused attention, forward: an online softmax over blocks of keys.
 #include <atomic>
-#include <cmath>
 #include <memory>
 
+#include "attention/dense_tiles.h"
 #include "attention/passes.h"
 #include "common/errors.h"
 #include "common/parallel.h"
@@ -10,98 +10,9 @@
 namespace sf {
 namespace {
 
-// What to subtract from logits before exp: their maximum, or 0 where all are hidden (-inf - -inf is NaN).
-float finite_shift(float largest) { return largest == -kInfinity ? 0.0f : largest; }
-
-// A tile's softmax so far. By head and query: the largest logit, the sum of exp(logit - largest), and the values
-// summed with those weights.
-class RunningSoftmax {
- public:
-  RunningSoftmax(int64_t heads, int64_t width) : heads_(heads), values({0, heads}, width) {}
-
-  void reset(int64_t queries) {
-    queries_ = queries;
-    largest_.assign(static_cast<size_t>(heads_ * queries), -kInfinity);
-    total_.assign(largest_.size(), 0.0f);
-    values.reset_to_zeros(queries);
-  }
-
-  // Takes in a block's logits and turns them into its weights.
-  void absorb(const PairList& pairs, int64_t head, float* logits) {
-    const std::vector<PairRow>& rows = pairs.rows();
-    float *largest = largest_.data() + head * queries_, *total = total_.data() + head * queries_;
-    for (int64_t i = 0; i < queries_; ++i) {
-      Vec top = Vec::all(largest[i]);
-      for (int64_t p = 0; p < rows[i].count; p += kLanes) top = max(Vec::load(logits + rows[i].at + p), top);
-      raise(head, i, sf::largest(top));
-    }
-    for (int64_t i = 0; i < queries_; ++i) {
-      const Vec shift = Vec::all(finite_shift(largest[i]));
-      Vec weight_sum = Vec::all(0.0f);
-      for (float *at = logits + rows[i].at, *end = at + rows[i].count; at < end; at += kLanes) {
-        const Vec weights = exp(Vec::load(at) - shift);
-        weights.store(at);
-        weight_sum += weights;
-      }
-      total[i] += sum(weight_sum);
-    }
-  }
-
-  // Takes in the same queries' softmax over other keys.
-  void merge(RunningSoftmax& other) {
-    for (int64_t head = 0; head < heads_; ++head) {
-      const HeadPlanes mine = values.head(head), theirs = other.values.head(head);
-      for (int64_t i = 0, at = head * queries_; i < queries_; ++i, ++at) {
-        raise(head, i, other.largest_[at]);
-        other.raise(head, i, largest_[at]);
-        total_[at] += other.total_[at];
-        for (int64_t plane = 0; plane < mine.count; ++plane) {
-          add_to(mine.plane(plane) + i * kLanes, Vec::load(theirs.plane(plane) + i * kLanes));
-        }
-      }
-    }
-  }
-
-  void write(const sf_lists& lists, Span slots, const sf_rows& out, float* lse) {
-    for (int64_t i = 0; i < queries_; ++i) {
-      const int64_t row = row_at(lists, slots.begin + i);
-      for (int64_t head = 0, at = i; head < heads_; ++head, at += queries_) {
-        lse[row * heads_ + head] = finite_shift(largest_[at]) + std::log(total_[at]);
-      }
-      values.for_vecs(i, out, row, [&](float* packed, float* target, int64_t lanes, int64_t head) {
-        const float total = total_[head * queries_ + i];
-        (Vec::load(packed) * Vec::all(total == 0.0f ? 0.0f : 1.0f / total)).store(target, lanes);
-      });
-    }
-  }
-
- private:
-  // Lifts a query's largest logit to at least `logit`, rescaling what it has summed.
-  SF_INLINE void raise(int64_t head, int64_t i, float logit) {
-    const int64_t at = head * queries_ + i;
-    if (!(logit > largest_[at])) return;
-    if (total_[at] != 0.0f) {
-      const float decay = std::exp(largest_[at] - logit);
-      total_[at] *= decay;
-      const HeadPlanes sums = values.head(head);
-      for (int64_t plane = 0; plane < sums.count; ++plane) {
-        float* row = sums.plane(plane) + i * kLanes;
-        (Vec::load(row) * Vec::all(decay)).store(row);
-      }
-    }
-    largest_[at] = logit;
-  }
-
-  int64_t heads_, queries_ = 0;
-  std::vector<float> largest_, total_;
-
- public:
-  Planes values;
-};
-
 class ForwardWorker {
  public:
-  ForwardWorker(const sf_attention& problem, TablePlanes& tables)
+  ForwardWorker(const sf_attention& problem, Tables& tables)
       : problem_(problem),
         heads_{0, problem.pattern.num_heads},
         tables_(tables),
@@ -110,7 +21,6 @@ class ForwardWorker {
         v_(heads_, problem.v.width) {}
 
   void run(const Tile& tile, RunningSoftmax& softmax) {
-    softmax.reset(tile.queries.size());
     q_.gather(problem_.q, problem_.pattern.queries, tile.queries, static_cast<float>(problem_.scale));
     for_key_blocks(tile, heads_.size() * (problem_.k.width + problem_.v.width), [&](Span keys) {
       const auto load = [&] {
@@ -136,12 +46,12 @@ class ForwardWorker {
       }
     }
     const auto add_values = problem_.num_bins ? sum_over_keys<true> : sum_over_keys<false>;
-    add_values(pairs_, weights, v_.head(head), tables_.value.head(head), softmax.values.head(head));
+    add_values(pairs_, weights, v_.head(head), tables_.head(head), softmax.values.head(head));
   }
 
   const sf_attention& problem_;
   Span heads_;
-  TablePlanes& tables_;
+  Tables& tables_;
   Planes q_, k_, v_;
   PairList pairs_;
   Aligned<float> weights_, dropout_;
@@ -181,7 +91,7 @@ void merge_partials(const sf_pattern& pattern, const std::vector<Tile>& tiles,
 void forward(const sf_attention& problem, const sf_rows& out, float* lse, int64_t threads) {
   const sf_pattern& pattern = problem.pattern;
   const std::vector<Tile> tiles = make_tiles(pattern);
-  TablePlanes tables(problem, problem.tables, {0, pattern.num_heads});
+  Tables tables(problem, problem.tables, {0, pattern.num_heads});
   std::vector<std::unique_ptr<RunningSoftmax>> partials(tiles.size());
 
   // No sum crosses tiles here, so threads may take them as they come free.
@@ -189,10 +99,12 @@ void forward(const sf_attention& problem, const sf_rows& out, float* lse, int64_
   std::atomic<size_t> next_run{0};
   parallel_workers(std::min(threads, static_cast<int64_t>(runs.size())), [&](int64_t) {
     ForwardWorker worker(problem, tables);
+    DenseForward dense(problem);
     RunningSoftmax softmax(pattern.num_heads, out.width);
     for (size_t run; (run = next_run++) < runs.size();) {
       for (int64_t t = runs[run].begin; t < runs[run].end; ++t) {
-        worker.run(tiles[t], softmax);
+        softmax.reset(tiles[t].queries.size());
+        is_dense(problem, tiles[t]) ? dense.run(tiles[t], softmax) : worker.run(tiles[t], softmax);
         if (tiles[t].has_all_keys()) {
           softmax.write(pattern.queries, tiles[t].queries, out, lse);
         } else {
@@ -210,7 +122,7 @@ void forward(const sf_attention& problem, const sf_rows& out, float* lse, int64_
 
 int sf_attention_forward(const sf_attention* problem, const sf_rows* out, float* lse, int64_t threads) {
   return sf::guarded([&] {
-    sf::require(problem->num_bins <= 1 << 24, "position tables may have at most 2^24 bins, the integers of float32");
+    sf::require(problem->num_bins <= 1 << 22, "position tables may have at most 2^22 bins");
     sf::forward(*problem, *out, lse, threads);
   });
 }

@@ -1,5 +1,7 @@
 #include "attention/pair_list.h"
 
+#include "attention/tables.h"
+
 namespace sf {
 namespace {
 
@@ -25,7 +27,7 @@ void PairList::list_all(const Tile& tile, Span keys) {
   capacity_ = rows_.size() * static_cast<size_t>(padded);
   for (int64_t i = 0; i < tile.queries.size(); ++i) {
     const int64_t first_pair = tile.pair(tile.queries.begin + i, keys.begin);
-    rows_[i] = {all_keys_.data(), nullptr, nullptr, nullptr, keys.size(), i * padded, first_pair};
+    rows_[i] = {all_keys_.data(), nullptr, keys.size(), i * padded, first_pair};
   }
 }
 
@@ -78,30 +80,32 @@ void PairList::find_bins(const sf_attention& problem, const Tile& tile, Span key
   const Vec offset = Vec::all(static_cast<float>(problem.position_offset));
   const Vec inverse_step = Vec::all(static_cast<float>(problem.inverse_step));
   const Vec last_bin = Vec::all(static_cast<float>(problem.num_bins - 1));
-  const int64_t padded = round_to_lanes(keys.size());
-  for (int axis = 0; axis < 3; ++axis) {
-    grow(key_xyz_[axis], 2 * static_cast<size_t>(padded));
-    grow(bins_[axis], capacity_);
-    float *all = key_xyz_[axis].data(), *visible = all + padded;
-    for (int64_t j = 0; j < keys.size(); ++j) {
-      all[j] = problem.key_xyz[3 * row_at(problem.pattern.keys, keys.begin + j) + axis];
+  const auto bins_per_axis = static_cast<RowOffset>(problem.num_bins);
+  grow(bins_, 3 * kAxisStride);
+  for (int64_t j = 0; j < keys.size(); ++j) {
+    const float* xyz = problem.key_xyz + 3 * row_at(problem.pattern.keys, keys.begin + j);
+    for (int axis = 0; axis < 3; ++axis) key_xyz_[axis][j] = xyz[axis];
+  }
+  for (int64_t i = 0; i < tile.queries.size(); ++i) {
+    PairRow& row = rows_[i];
+    const int64_t count = row.count;
+    const bool filtered = row.key != all_keys_.data();
+    for (int64_t p = 0; filtered && p < count; ++p) {
+      for (int axis = 0; axis < 3; ++axis) visible_xyz_[axis][p] = key_xyz_[axis][row.key[p] / kRowBytes];
     }
-    const auto first_row = static_cast<int32_t>(axis * problem.num_bins);
-    for (int64_t i = 0; i < tile.queries.size(); ++i) {
-      PairRow& row = rows_[i];
-      const int64_t count = row.count;
-      const bool filtered = row.key != all_keys_.data();
-      for (int64_t p = 0; filtered && p < count; ++p) visible[p] = all[row.key[p] / kRowBytes];
-      const float* coordinates = filtered ? visible : all;
-      const Vec query = Vec::all(problem.query_xyz[3 * row_at(problem.pattern.queries, tile.queries.begin + i) + axis]);
-      RowOffset* bins = bins_[axis].data() + row.at;
-      for (int64_t p = 0; p < count; p += kLanes) {
-        const Vec scaled = ((query - Vec::load(coordinates + p)) + offset) * inverse_step;
+    const auto& coordinates = filtered ? visible_xyz_ : key_xyz_;
+    const float* query = problem.query_xyz + 3 * row_at(problem.pattern.queries, tile.queries.begin + i);
+    RowOffset* bins = bins_.data() + row.at;
+    row.bins = bins;
+    for (int64_t p = 0; p < count; p += kLanes) {
+      SF_UNROLL for (RowOffset axis = 0; axis < 3; ++axis) {
+        const Vec scaled = ((Vec::all(query[axis]) - Vec::load(coordinates[axis] + p)) + offset) * inverse_step;
         int32_t bin[kLanes];
         min(max(scaled, Vec::all(0.0f)), last_bin).store_int(bin);  // In this order NaN becomes 0.
-        for (int lane = 0; lane < kLanes; ++lane) bins[p + lane] = (bin[lane] + first_row) * kRowBytes;
+        for (int lane = 0; lane < kLanes; ++lane) {
+          bins[axis * kAxisStride + p + lane] = (bin[lane] + axis * bins_per_axis) * RowOffset{kTableRow * sizeof(float)};
+        }
       }
-      (axis == 0 ? row.x : axis == 1 ? row.y : row.z) = bins;
     }
   }
 }

@@ -19,13 +19,17 @@ SF_INLINE Float* row_of(Float* plane, RowOffset offset) {
   return reinterpret_cast<Float*>(reinterpret_cast<Byte*>(plane) + offset);
 }
 
+// From a pair's bin on one axis to that on the next. A constant frees two registers in the inner loops.
+constexpr int64_t kAxisStride = kTileQueries * kBlockKeys + 21 * kLanes;
+
 // One query's pairs. Keys and bins stay valid up to the next multiple of 4, so that loops may run that far.
 struct PairRow {
-  const RowOffset *key, *x, *y, *z;
+  const RowOffset *key, *bins;
   int64_t count;
   int64_t at;          // Where the row starts in a buffer of per-pair values; a multiple of kLanes.
   int64_t first_pair;  // The number of the pair of this query with the block's first key.
 
+  RowOffset bin(int axis, int64_t p) const { return bins[axis * kAxisStride + p]; }
   int64_t pair(int64_t p) const { return first_pair + key[p] / kRowBytes; }
 };
 
@@ -57,8 +61,8 @@ class PairList {
 
   std::vector<PairRow> rows_;
   size_t capacity_ = 0;
-  Aligned<RowOffset> all_keys_, visible_keys_, bins_[3];
-  Aligned<float> key_xyz_[3];
+  Aligned<RowOffset> all_keys_, visible_keys_, bins_;
+  float key_xyz_[3][kBlockKeys] = {}, visible_xyz_[3][kBlockKeys] = {};
   std::vector<uint8_t> visible_;
 };
 

@@ -1,18 +1,17 @@
 // The inner loops. Each is one pass over a block's pairs for one head, with channels in the lanes. Whole-block passes
-// keep one table in the first-level cache at a time and let the processor overlap the work of successive queries.
+// keep few tables in the first-level cache at a time and let the processor overlap the work of successive queries.
 #pragma once
 
 #include "attention/pair_list.h"
-#include "attention/planes.h"
+#include "attention/tables.h"
 
 namespace sf {
 
 // The sum of a pair's three rows of a table.
 SF_INLINE Vec look_up(const float* table, const PairRow& row, int64_t p) {
-  return Vec::load(row_of(table, row.x[p])) + Vec::load(row_of(table, row.y[p])) + Vec::load(row_of(table, row.z[p]));
+  const auto on = [&](int axis) SF_INLINE_LAMBDA { return Vec::load(row_of(table, row.bin(axis, p))); };
+  return on(0) + on(1) + on(2);
 }
-
-SF_INLINE void add_to(float* target, Vec value) { (Vec::load(target) + value).store(target); }
 
 // Writes sum(product(p)) for each of `count` pairs, and `filler` in the rest of the last Vec.
 template <class Product>
@@ -29,18 +28,19 @@ SF_INLINE void sum_products(int64_t count, float filler, float* out, Product&& p
   select(first_lanes(left), finish_sums(a, b, c, d), Vec::all(filler)).store(out + p);
 }
 
-// out(i, j) = a_i . b_j, plus with one table a_i . Ta(i, j), plus with two also b_j . Tb(i, j).
-template <int kTables>
-void dot_pairs(const PairList& pairs, HeadPlanes a, HeadPlanes b, HeadPlanes table_a, HeadPlanes table_b, float filler,
-               float* out) {
+// The products that `dot_pairs` sums: a_i . b_j, a_i . (b_j + Tv), or a_i . (b_j + Tq) + b_j . Tk.
+enum class Dot { kPlain, kValues, kLogits };
+
+template <Dot kKind>
+SF_NOINLINE void dot_pairs(const PairList& pairs, HeadPlanes a, HeadPlanes b, HeadPlanes tables, float filler, float* out) {
   const float* a_row = a.data;
   for (const PairRow row : pairs.rows()) {
     const auto product = [&](Vec left, int64_t plane, int64_t p) SF_INLINE_LAMBDA {
       const Vec right = Vec::load(row_of(b.plane(plane), row.key[p]));
-      if constexpr (kTables == 0) return left * right;
-      const Vec first = left * (right + look_up(table_a.plane(plane), row, p));
-      if constexpr (kTables == 1) return first;
-      return fma(right, look_up(table_b.plane(plane), row, p), first);
+      const auto rows = [&](int table) SF_INLINE_LAMBDA { return look_up(tables.plane(plane) + table, row, p); };
+      if constexpr (kKind == Dot::kPlain) return left * right;
+      if constexpr (kKind == Dot::kValues) return left * (right + rows(kValueTable));
+      if constexpr (kKind == Dot::kLogits) return fma(right, rows(kKeyTable), left * (right + rows(kQueryTable)));
     };
     if (a.count == 1) {
       const Vec left = Vec::load(a_row);
@@ -56,11 +56,11 @@ void dot_pairs(const PairList& pairs, HeadPlanes a, HeadPlanes b, HeadPlanes tab
   }
 }
 
-// sums_i += sum over j of weights(i, j) (b_j + T(i, j)), where T is left out without kTable.
+// sums_i += sum over j of weights(i, j) (b_j + Tv(i, j)), where the value table is left out without kTable.
 template <bool kTable>
 void sum_over_keys(const PairList& pairs, const float* weights, HeadPlanes b, HeadPlanes table, HeadPlanes sums) {
   for (int64_t plane = 0; plane < b.count; ++plane) {
-    const float *b_rows = b.plane(plane), *table_rows = kTable ? table.plane(plane) : nullptr;
+    const float *b_rows = b.plane(plane), *table_rows = kTable ? table.plane(plane) + kValueTable : nullptr;
     float* sum_row = sums.plane(plane);
     for (const PairRow row : pairs.rows()) {
       const auto add = [&](Vec total, int64_t p) SF_INLINE_LAMBDA {
@@ -96,9 +96,9 @@ inline void sum_over_queries(const PairList& pairs, const float* weights, HeadPl
 
 // The logits of one head, -inf in unused lanes. The forward and backward pass share this, so they agree to the bit.
 inline void compute_logits(const sf_attention& problem, const PairList& pairs, int64_t head, Planes& scaled_q, Planes& k,
-                           TablePlanes& tables, float* logits) {
-  const auto dot = problem.num_bins ? dot_pairs<2> : dot_pairs<0>;
-  dot(pairs, scaled_q.head(head), k.head(head), tables.query.head(head), tables.key.head(head), -kInfinity, logits);
+                           Tables& tables, float* logits) {
+  const auto dot = problem.num_bins ? dot_pairs<Dot::kLogits> : dot_pairs<Dot::kPlain>;
+  dot(pairs, scaled_q.head(head), k.head(head), tables.head(head), -kInfinity, logits);
   if (problem.bias) pairs.add_bias(problem, head, logits);
 }
 

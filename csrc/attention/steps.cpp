@@ -31,7 +31,7 @@ void pair_scores(const sf_pattern& pattern, const sf_rows& q, const sf_rows& k, 
         keys.gather(k, pattern.keys, slots);
         pairs.list_all(tiles[t], slots);
         for (int64_t head = 0; head < heads; ++head) {
-          dot_pairs<0>(pairs, queries.head(head), keys.head(head), {}, {}, 0.0f, pairs.fit(buffer));
+          dot_pairs<Dot::kPlain>(pairs, queries.head(head), keys.head(head), {}, 0.0f, pairs.fit(buffer));
           for_pair_values(pairs, buffer.data(), scores, head, heads, [](float dot, float& score) { score = dot; });
         }
       });

@@ -8,7 +8,7 @@
 
 namespace sf {
 
-constexpr int64_t kTileQueries = 128;
+constexpr int64_t kTileQueries = 128, kBlockKeys = 256;
 
 // A half-open run of list slots, heads or tiles.
 struct Span {
@@ -40,7 +40,7 @@ std::vector<Span> split_evenly(const std::vector<Tile>& tiles, int64_t heads, in
 // Calls body(keys) for near-equal blocks of the tile's keys, whose rows of `floats_per_key` stay in cache together.
 template <class Body>
 void for_key_blocks(const Tile& tile, int64_t floats_per_key, Body&& body) {
-  const int64_t most = std::clamp<int64_t>(65536 / std::max<int64_t>(floats_per_key, 1), 64, 256);
+  const int64_t most = std::clamp<int64_t>(65536 / std::max<int64_t>(floats_per_key, 1), 64, kBlockKeys);
   const int64_t count = tile.keys.size(), blocks = (count + most - 1) / most;
   const int64_t size = ((count + blocks - 1) / blocks + 15) / 16 * 16;
   for (int64_t begin = tile.keys.begin; begin < tile.keys.end; begin += size) {

@@ -1,4 +1,4 @@
-// Sixteen floats as one value: one AVX-512 register, two AVX2 registers, or an array for the compiler to vectorise.
+// Sixteen floats as one value: one AVX-512 register, two AVX2 registers, or four NEON or SSE registers.
 // Kernels are written once against this type.
 #pragma once
 
@@ -11,9 +11,13 @@
 #if defined(_MSC_VER)
 #define SF_INLINE __forceinline
 #define SF_INLINE_LAMBDA
+#define SF_UNROLL
+#define SF_NOINLINE __declspec(noinline)
 #else
 #define SF_INLINE inline __attribute__((always_inline))
 #define SF_INLINE_LAMBDA __attribute__((always_inline))
+#define SF_UNROLL _Pragma("GCC unroll 16")
+#define SF_NOINLINE __attribute__((noinline))
 #endif
 
 namespace sf {
@@ -22,10 +26,16 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 using LaneMask = uint32_t;  // Bit i stands for lane i.
 }  // namespace sf
 
+#if defined(__aarch64__) && defined(__GNUC__) && !defined(SF_STANDARD_CPP)
+#define SF_NEON  // Every 64-bit Arm processor has it, so it belongs to the portable library there.
+#endif
+
+#include "common/simd_four.h"
+
 // Each of these defines Vec, with:
 //   Vec::all(x), Vec::load(p), Vec::load(p, n) (zeros after n lanes), store(p), store(p, n), store_int(p) (truncates)
 //   + - * /, fma(a, b, c) = a * b + c, max(a, b) and min(a, b) (b where either is NaN), sum(v), largest(v)
-//   less(a, b) -> LaneMask, select(mask, a, b), times_power_of_two(v, n) (n in -127..127; 0 at -127)
+//   less(a, b) -> LaneMask, select(mask, a, b), low_bits_as_exponent(v) (each lane's bits << 23)
 //   finish_sums of four fold_four(a, b, c, d): the sums of sixteen Vecs, one in each lane
 //   kRegisterVecs, the number of Vecs that the registers hold
 #if defined(__AVX512F__)
@@ -39,18 +49,20 @@ using LaneMask = uint32_t;  // Bit i stands for lane i.
 namespace sf {
 
 SF_INLINE Vec& operator+=(Vec& a, Vec b) { return a = a + b; }
+SF_INLINE void add_to(float* target, Vec value) { (Vec::load(target) + value).store(target); }
 
-// e^x for x up to 88, within about 2 ulp. Below -87.7 it is exactly 0, so -inf gives 0; NaN stays NaN.
+// e^x for x up to 88, to 3e-7 + 4e-8 |x| of its value. Below -87.7 it is exactly 0, so -inf gives 0; NaN stays NaN.
 SF_INLINE Vec exp(Vec x) {
-  const Vec lowest = Vec::all(-88.0f), rounder = Vec::all(12582912.0f);  // Adding 1.5 * 2^23 rounds to an integer.
-  x = min(Vec::all(88.0f), max(lowest, x));
-  const Vec n = fma(x, Vec::all(1.44269504f), rounder) - rounder;
-  const Vec r = fma(n, Vec::all(2.12194440e-4f), fma(n, Vec::all(-0.693359375f), x));  // x - n ln 2, in two parts
-  Vec series = Vec::all(1.0f / 5040);
-  for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = fma(series, r, Vec::all(term));
+  // Adding 1.5 * 2^23 leaves the nearest integer n in the low bits, and 127 is the bias of an exponent.
+  const Vec rounder = Vec::all(12582912.0f + 127.0f), log2_e = Vec::all(1.44269504f);
+  x = max(Vec::all(-88.0f), x);
+  const Vec biased = fma(x, log2_e, rounder);
+  const Vec rest = fma(x, log2_e, rounder - biased);  // e^x = 2^n 2^rest
+  Vec series = Vec::all(0.00132647273f);
+  for (const float term : {0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.0f}) {
+    series = fma(series, rest, Vec::all(term));
   }
-  return times_power_of_two(series, n);
+  return series * low_bits_as_exponent(biased);
 }
 
 constexpr int64_t vecs_for(int64_t floats) { return (floats + kLanes - 1) / kLanes; }

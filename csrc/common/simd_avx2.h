@@ -73,11 +73,10 @@ SF_INLINE Vec select(LaneMask mask, Vec a, Vec b) {
           _mm256_blendv_ps(b.high, a.high, _mm256_castsi256_ps(high))};
 }
 
-SF_INLINE __m256 power_of_two(__m256 n) {
-  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127)), 23));
+SF_INLINE Vec low_bits_as_exponent(Vec v) {
+  return {_mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(v.low), 23)),
+          _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(v.high), 23))};
 }
-
-SF_INLINE Vec times_power_of_two(Vec v, Vec n) { return v * Vec{power_of_two(n.low), power_of_two(n.high)}; }
 
 // A transposing tree: each step halves the number of vectors and of partial sums per input.
 struct FourSums {

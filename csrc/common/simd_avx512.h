@@ -39,8 +39,8 @@ SF_INLINE float sum(Vec v) { return _mm512_reduce_add_ps(v.raw); }
 SF_INLINE float largest(Vec v) { return _mm512_reduce_max_ps(v.raw); }
 SF_INLINE LaneMask less(Vec a, Vec b) { return _mm512_cmp_ps_mask(a.raw, b.raw, _CMP_LT_OQ); }
 
-SF_INLINE Vec times_power_of_two(Vec v, Vec n) {
-  return {_mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(n.raw, _mm512_set1_ps(-127.0f), _CMP_NEQ_UQ), v.raw, n.raw)};
+SF_INLINE Vec low_bits_as_exponent(Vec v) {
+  return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(v.raw), 23))};
 }
 
 SF_INLINE Vec select(LaneMask mask, Vec a, Vec b) {

@@ -1,61 +1,29 @@
-// Vec for any processor, as four groups of four floats; include simd.h instead. GCC and Clang turn a group into one
-// NEON or SSE register. Other compilers get standard C++17, as does anyone who defines SF_STANDARD_CPP.
+// Vec as four groups of four floats; include simd.h instead. What plain operators cannot say has a NEON form.
 #pragma once
 
-#include <cstring>
+#ifdef SF_NEON
+#include <arm_neon.h>
+#endif
 
 namespace sf {
 
+SF_INLINE FourInts four_ints(int32_t x) { return FourInts{x, x, x, x}; }
+
+SF_INLINE FourInts lane_bits(int first) { return FourInts{1 << first, 2 << first, 4 << first, 8 << first}; }
+
+#ifdef SF_NEON
+constexpr int kRegisterVecs = 8;
+
+SF_INLINE Four fma(Four x, Four y, Four z) { return vfmaq_f32(z, x, y); }
+SF_INLINE Four add_neighbours(Four x, Four y) { return vpaddq_f32(x, y); }
+SF_INLINE int32_t sum(FourInts x) { return vaddvq_s32(x); }
+#else
 constexpr int kRegisterVecs = 4;
 
-#if defined(__GNUC__) && !defined(SF_STANDARD_CPP)
-using Four = float __attribute__((vector_size(16)));
-using FourInts = int32_t __attribute__((vector_size(16)));
-
-SF_INLINE Four choose(FourInts condition, Four a, Four b) { return condition ? a : b; }
-SF_INLINE FourInts truncate(Four a) { return __builtin_convertvector(a, FourInts); }
-#else
-template <class T>
-struct Group {
-  T lane[4];
-  T operator[](int i) const { return lane[i]; }
-};
-using Four = Group<float>;
-using FourInts = Group<int32_t>;
-
-#define SF_LANEWISE(Result, Operand, op)                                 \
-  inline Result operator op(Operand a, Operand b) {                      \
-    return {{a[0] op b[0], a[1] op b[1], a[2] op b[2], a[3] op b[3]}};   \
-  }
-SF_LANEWISE(Four, Four, +)
-SF_LANEWISE(Four, Four, -)
-SF_LANEWISE(Four, Four, *)
-SF_LANEWISE(Four, Four, /)
-SF_LANEWISE(FourInts, Four, <)
-SF_LANEWISE(FourInts, FourInts, &)
-SF_LANEWISE(FourInts, FourInts, <<)
-SF_LANEWISE(FourInts, FourInts, !=)
-#undef SF_LANEWISE
-
-inline Four choose(FourInts c, Four a, Four b) {
-  return {{c[0] ? a[0] : b[0], c[1] ? a[1] : b[1], c[2] ? a[2] : b[2], c[3] ? a[3] : b[3]}};
-}
-inline FourInts truncate(Four a) { return {{int32_t(a[0]), int32_t(a[1]), int32_t(a[2]), int32_t(a[3])}}; }
+SF_INLINE Four fma(Four x, Four y, Four z) { return x * y + z; }
+SF_INLINE Four add_neighbours(Four x, Four y) { return Four{x[0], x[2], y[0], y[2]} + Four{x[1], x[3], y[1], y[3]}; }
+SF_INLINE int32_t sum(FourInts x) { return (x[0] + x[2]) + (x[1] + x[3]); }
 #endif
-
-template <class To>
-SF_INLINE To read_as(const void* source) {
-  To value;
-  std::memcpy(&value, source, sizeof value);
-  return value;
-}
-
-template <class From>
-SF_INLINE void write_to(void* target, From value) {
-  std::memcpy(target, &value, sizeof value);
-}
-
-SF_INLINE FourInts four_ints(int32_t x) { return FourInts{x, x, x, x}; }
 
 struct Vec {
   Four a, b, c, d;
@@ -92,9 +60,12 @@ SF_INLINE Vec operator+(Vec x, Vec y) { return {x.a + y.a, x.b + y.b, x.c + y.c,
 SF_INLINE Vec operator-(Vec x, Vec y) { return {x.a - y.a, x.b - y.b, x.c - y.c, x.d - y.d}; }
 SF_INLINE Vec operator*(Vec x, Vec y) { return {x.a * y.a, x.b * y.b, x.c * y.c, x.d * y.d}; }
 SF_INLINE Vec operator/(Vec x, Vec y) { return {x.a / y.a, x.b / y.b, x.c / y.c, x.d / y.d}; }
-SF_INLINE Vec fma(Vec x, Vec y, Vec z) { return x * y + z; }
 SF_INLINE Vec max(Vec x, Vec y) { return {max(x.a, y.a), max(x.b, y.b), max(x.c, y.c), max(x.d, y.d)}; }
 SF_INLINE Vec min(Vec x, Vec y) { return {min(x.a, y.a), min(x.b, y.b), min(x.c, y.c), min(x.d, y.d)}; }
+
+SF_INLINE Vec fma(Vec x, Vec y, Vec z) {
+  return {fma(x.a, y.a, z.a), fma(x.b, y.b, z.b), fma(x.c, y.c, z.c), fma(x.d, y.d, z.d)};
+}
 
 SF_INLINE Four fold(Vec v) { return (v.a + v.b) + (v.c + v.d); }
 
@@ -112,22 +83,15 @@ SF_INLINE float largest(Vec v) {
 // A transposing tree: each step halves the number of vectors and of partial sums per input.
 using FourSums = Four;
 
-SF_INLINE Four add_neighbours(Four x, Four y) { return Four{x[0], x[2], y[0], y[2]} + Four{x[1], x[3], y[1], y[3]}; }
-
 SF_INLINE FourSums fold_four(Vec a, Vec b, Vec c, Vec d) {
   return add_neighbours(add_neighbours(fold(a), fold(b)), add_neighbours(fold(c), fold(d)));
 }
 
 SF_INLINE Vec finish_sums(FourSums a, FourSums b, FourSums c, FourSums d) { return {a, b, c, d}; }
 
-SF_INLINE FourInts lane_bits(int first) { return FourInts{1 << first, 2 << first, 4 << first, 8 << first}; }
-
 SF_INLINE LaneMask less(Vec x, Vec y) {
-  const auto bits = [](Four left, Four right, int first) {
-    const FourInts set = left < right;
-    return (set[0] & 1) << first | (set[1] & 1) << (first + 1) | (set[2] & 1) << (first + 2) | (set[3] & 1) << (first + 3);
-  };
-  return static_cast<LaneMask>(bits(x.a, y.a, 0) | bits(x.b, y.b, 4) | bits(x.c, y.c, 8) | bits(x.d, y.d, 12));
+  const auto bits = [](Four left, Four right, int first) { return (left < right) & lane_bits(first); };
+  return static_cast<LaneMask>(sum(bits(x.a, y.a, 0) | bits(x.b, y.b, 4) | bits(x.c, y.c, 8) | bits(x.d, y.d, 12)));
 }
 
 SF_INLINE Vec select(LaneMask mask, Vec x, Vec y) {
@@ -137,13 +101,12 @@ SF_INLINE Vec select(LaneMask mask, Vec x, Vec y) {
   return {choose(set(0), x.a, y.a), choose(set(4), x.b, y.b), choose(set(8), x.c, y.c), choose(set(12), x.d, y.d)};
 }
 
-SF_INLINE Vec times_power_of_two(Vec v, Vec n) {
-  const auto power = [](Four biased) {
-    const FourInts bits = truncate(biased) << four_ints(23);
+SF_INLINE Vec low_bits_as_exponent(Vec v) {
+  const auto shift = [](Four four) {
+    const FourBits bits = read_as<FourBits>(&four) << FourBits{23, 23, 23, 23};
     return read_as<Four>(&bits);
   };
-  const Vec biased = max(n + Vec::all(127.0f), Vec::all(0.0f));
-  return v * Vec{power(biased.a), power(biased.b), power(biased.c), power(biased.d)};
+  return {shift(v.a), shift(v.b), shift(v.c), shift(v.d)};
 }
 
 }  // namespace sf

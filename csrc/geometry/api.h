@@ -30,3 +30,12 @@ SF_API int sf_rows_by_label(const int64_t* labels, int64_t count, const int64_t*
 SF_API int sf_stratified_keys(const int64_t* small_of_row, const int64_t* small_of_group, const int64_t* dense_offsets,
                               const int64_t* dense_rows, const int64_t* large_of_group, const int64_t* sparse_offsets,
                               const int64_t* sparse_rows, int64_t groups, int64_t* key_offsets, int64_t* key_rows);
+
+// codes [N] of cells [N, 3] below 2^depth <= 2^21, on a Z or Hilbert curve; `transposed` swaps x and y first.
+SF_API int sf_curve_codes(const int64_t* cells, int64_t count, int64_t hilbert, int64_t transposed, int64_t depth,
+                          int64_t* codes);
+
+// Fills the lines `rows` [count] of table [N, size^3]. `keys` [count] rise strictly and hold 21 bits of each of x, y
+// and z, highest first, with a margin of size / 2 at both ends.
+SF_API int sf_voxel_neighbours(const int64_t* keys, const int64_t* rows, int64_t count, int64_t size, int32_t* table,
+                               int64_t threads);

@@ -40,6 +40,18 @@ SF_INLINE double largest(Register a) {
   const __m128d two = _mm_max_pd(_mm256_castpd256_pd128(a), _mm256_extractf128_pd(a, 1));
   return _mm_cvtsd_f64(_mm_max_sd(two, _mm_unpackhi_pd(two, two)));
 }
+#elif defined(SF_NEON)
+using Register = float64x2_t;
+SF_INLINE Register all(double x) { return vdupq_n_f64(x); }
+SF_INLINE Register load(const double* p) { return vld1q_f64(p); }
+SF_INLINE void store(double* p, Register a) { vst1q_f64(p, a); }
+SF_INLINE Register add(Register a, Register b) { return vaddq_f64(a, b); }
+SF_INLINE Register subtract(Register a, Register b) { return vsubq_f64(a, b); }
+SF_INLINE Register square(Register a) { return vmulq_f64(a, a); }
+SF_INLINE Register max(Register a, Register b) { return vbslq_f64(vcgtq_f64(a, b), a, b); }
+SF_INLINE Register min(Register a, Register b) { return vbslq_f64(vcltq_f64(a, b), a, b); }
+SF_INLINE LaneMask less(Register a, Register b) { return vaddvq_u64(vandq_u64(vcltq_f64(a, b), uint64x2_t{1, 2})); }
+SF_INLINE double largest(Register a) { return vmaxvq_f64(a); }
 #else
 using Register = double;
 SF_INLINE Register all(double x) { return x; }

@@ -48,3 +48,11 @@ SF_API int sf_kernel_point_sums(const sf_neighbourhoods* lists, const float* fea
 SF_API int sf_kernel_point_sums_backward(const sf_neighbourhoods* lists, const float* grad_out, const float* xyz,
                                          const float* kernel_points, int64_t points, double reach,
                                          float* grad_features, int64_t threads);
+
+// Submanifold convolution. Targets and sources are the same voxels, a list holds the row at each tap, and `weight` is
+// [outputs, k, channels]. With `transposed` it is [channels, k, outputs] with its taps reversed, which is the adjoint.
+// `bias` may be null. Results do not depend on the threads.
+SF_API int sf_sparse_conv(const sf_neighbourhoods* table, const float* x, const float* weight, const float* bias,
+                          int64_t outputs, int64_t transposed, float* y, int64_t threads);
+SF_API int sf_sparse_conv_weight_gradient(const sf_neighbourhoods* table, const float* x, const float* grad_y,
+                                          int64_t outputs, float* grad_weight, int64_t threads);

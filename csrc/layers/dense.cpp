@@ -1,7 +1,6 @@
 // LayerNorm, one or two linear layers and a residual, a tile of rows at a time: nothing between x and y leaves the
 // cache, and the backward pass recomputes it.
 #include <memory>
-#include <optional>
 
 #include "common/errors.h"
 #include "common/parallel.h"
@@ -14,8 +13,8 @@ namespace {
 constexpr int64_t kTileRows = 96;
 
 // A vector of parameters, padded. Absent ones are zeros.
-Tile padded(const float* values, int64_t columns) {
-  Tile tile(1, columns);
+Matrix padded(const float* values, int64_t columns) {
+  Matrix tile(1, columns);
   if (values) tile.load(values, 1);
   return tile;
 }
@@ -25,8 +24,8 @@ struct Layers {
   const sf_dense_problem& problem;
   const bool normed, two;
   const int64_t in, first, out;
-  const Tile norm_weight, norm_bias, first_bias, second_bias;
-  std::optional<Packed> first_forward, second_forward, first_backward, second_backward;
+  const Matrix norm_weight, norm_bias, first_bias, second_bias;
+  Packed first_forward, second_forward, first_backward, second_backward;
 
   explicit Layers(const sf_dense_problem& p)
       : problem(p),
@@ -46,10 +45,10 @@ struct Layers {
     const Left first_weight{problem.parameters.first_weight, in, 1};
     const Left second_weight{problem.parameters.second_weight, first, 1};
     parallel_for(two ? 2 : 1, 1, threads, [&](int64_t job, int64_t) {
-      if (job == 0 && (two || !backward)) first_forward.emplace(first_weight.transposed(), in, first);
-      if (job == 1 && !backward) second_forward.emplace(second_weight.transposed(), first, out);
-      if (job == (two ? 1 : 0) && backward) first_backward.emplace(first_weight, first, in);
-      if (job == 1 && backward) second_backward.emplace(second_weight, out, first);
+      if (job == 0 && (two || !backward)) first_forward.load(first_weight.transposed(), in, first);
+      if (job == 1 && !backward) second_forward.load(second_weight.transposed(), first, out);
+      if (job == (two ? 1 : 0) && backward) first_backward.load(first_weight, first, in);
+      if (job == 1 && backward) second_backward.load(second_weight, out, first);
     });
   }
 
@@ -58,7 +57,7 @@ struct Layers {
 
 // The input of the first layer for some rows, and what LayerNorm's backward pass needs.
 struct Inputs {
-  Tile values, standard;
+  Matrix values, standard;
   float inverse_deviation[kTileRows] = {};
 
   explicit Inputs(const Layers& layers)
@@ -83,7 +82,7 @@ struct Inputs {
 };
 
 // target = added + scale * tile, in contiguous rows; `added` and `scales` may be null.
-void store_rows(const Tile& tile, int64_t rows, const float* scales, const float* added, float* target) {
+void store_rows(const Matrix& tile, int64_t rows, const float* scales, const float* added, float* target) {
   const int64_t columns = tile.columns;
   for (int64_t i = 0; i < rows; ++i) {
     const Vec scale = Vec::all(scales ? scales[i] : 1.0f);
@@ -99,7 +98,7 @@ const float* shifted(const float* data, int64_t offset) { return data ? data + o
 
 // Applies GELU in place, and keeps its slopes if asked.
 template <bool KeepSlopes>
-void activate(Tile& hidden, int64_t rows, Tile& slopes) {
+void activate(Matrix& hidden, int64_t rows, Matrix& slopes) {
   for (int64_t i = 0; i < rows; ++i) {
     float *values = hidden.row(i), *kept = slopes.row(i);
     for (int64_t c = 0, columns = hidden.columns; c < columns; c += kLanes) {
@@ -112,15 +111,15 @@ void activate(Tile& hidden, int64_t rows, Tile& slopes) {
 
 void forward(const Layers& layers, int64_t begin, int64_t end, const float* residual, float* y) {
   Inputs inputs(layers);
-  Tile first(kTileRows, layers.first), second(kTileRows, layers.two ? layers.out : 0);
+  Matrix first(kTileRows, layers.first), second(kTileRows, layers.two ? layers.out : 0);
   const Start first_bias{layers.first_bias.row(0), 0}, second_bias{layers.second_bias.row(0), 0};
   for (; begin < end; begin += kTileRows) {
     const int64_t rows = std::min(kTileRows, end - begin), offset = begin * layers.out;
     inputs.load(layers, begin, rows);
-    multiply(first, first_bias, inputs.values.left(), layers.first_forward->right(), rows, layers.in);
+    multiply(first, first_bias, inputs.values.left(), layers.first_forward.right(), rows, layers.in);
     if (layers.two) {
       activate<false>(first, rows, first);
-      multiply(second, second_bias, first.left(), layers.second_forward->right(), rows, layers.first);
+      multiply(second, second_bias, first.left(), layers.second_forward.right(), rows, layers.first);
     }
     const float* added = shifted(layers.two ? layers.problem.x : residual, offset);
     store_rows(layers.two ? second : first, rows, shifted(layers.problem.row_scale, begin), added, y + offset);
@@ -129,11 +128,11 @@ void forward(const Layers& layers, int64_t begin, int64_t end, const float* resi
 
 // One worker's share of the gradients of a linear layer.
 struct LinearSums {
-  Tile weight, bias;
+  Matrix weight, bias;
 
   LinearSums(int64_t outputs, int64_t inputs) : weight(outputs, inputs), bias(1, outputs) {}
 
-  void add(const Tile& grad_outputs, const Tile& inputs, int64_t rows) {
+  void add(const Matrix& grad_outputs, const Matrix& inputs, int64_t rows) {
     multiply(weight, weight.start(), grad_outputs.left().transposed(), inputs.right(), grad_outputs.columns, rows);
     add_rows(bias.row(0), grad_outputs, rows);
   }
@@ -157,24 +156,24 @@ class Backward {
     grad_y += begin * layers_.out;
     inputs_.load(layers_, begin, rows);
     grad_out_.load(grad_y, rows, shifted(layers_.problem.row_scale, begin));
-    const Tile& grad_first = layers_.two ? through_second(rows) : grad_out_;
+    const Matrix& grad_first = layers_.two ? through_second(rows) : grad_out_;
     first.add(grad_first, inputs_.values, rows);
     if (!grad_x && !layers_.normed) return;
-    multiply(grad_in_, {}, grad_first.left(), layers_.first_backward->right(), rows, layers_.first);
+    multiply(grad_in_, {}, grad_first.left(), layers_.first_backward.right(), rows, layers_.first);
     if (layers_.normed) through_norm(rows);
     if (grad_x) store_rows(grad_in_, rows, nullptr, layers_.two ? grad_y : nullptr, grad_x + begin * layers_.in);
   }
 
   LinearSums first, second;
-  Tile norm_weight, norm_bias;
+  Matrix norm_weight, norm_bias;
 
  private:
-  const Tile& through_second(int64_t rows) {
+  const Matrix& through_second(int64_t rows) {
     const Start bias{layers_.first_bias.row(0), 0};
-    multiply(hidden_, bias, inputs_.values.left(), layers_.first_forward->right(), rows, layers_.in);
+    multiply(hidden_, bias, inputs_.values.left(), layers_.first_forward.right(), rows, layers_.in);
     activate<true>(hidden_, rows, slopes_);
     second.add(grad_out_, hidden_, rows);
-    multiply(hidden_, {}, grad_out_.left(), layers_.second_backward->right(), rows, layers_.out);
+    multiply(hidden_, {}, grad_out_.left(), layers_.second_backward.right(), rows, layers_.out);
     for (int64_t i = 0; i < rows; ++i) scale_row(hidden_.row(i), slopes_.row(i), layers_.first);
     return hidden_;
   }
@@ -194,7 +193,7 @@ class Backward {
 
   const Layers& layers_;
   Inputs inputs_;
-  Tile grad_out_, grad_in_, hidden_, slopes_;
+  Matrix grad_out_, grad_in_, hidden_, slopes_;
 };
 
 using Shares = std::vector<std::unique_ptr<Backward>>;
@@ -232,7 +231,7 @@ int sf_dense(const sf_dense_problem* problem, const float* residual, float* y, i
 int sf_dense_backward(const sf_dense_problem* problem, const float* grad_y, float* grad_x,
                       const sf_dense_parameters* gradients, int64_t threads) {
   return sf::guarded([&] {
-    using sf::Backward, sf::Tile;
+    using sf::Backward, sf::Matrix;
     sf::Layers layers(*problem);
     layers.pack(true, threads);
     const int64_t rows = problem->rows, workers = layers.workers(threads);
@@ -244,11 +243,11 @@ int sf_dense_backward(const sf_dense_problem* problem, const float* grad_y, floa
         shares[worker]->run(begin, std::min(sf::kTileRows, end - begin), grad_y, grad_x);
       }
     });
-    sf::reduce(shares, 1, gradients->norm_weight, [](Backward& s) -> Tile& { return s.norm_weight; });
-    sf::reduce(shares, 1, gradients->norm_bias, [](Backward& s) -> Tile& { return s.norm_bias; });
-    sf::reduce(shares, layers.first, gradients->first_weight, [](Backward& s) -> Tile& { return s.first.weight; });
-    sf::reduce(shares, 1, gradients->first_bias, [](Backward& s) -> Tile& { return s.first.bias; });
-    sf::reduce(shares, layers.out, gradients->second_weight, [](Backward& s) -> Tile& { return s.second.weight; });
-    sf::reduce(shares, 1, gradients->second_bias, [](Backward& s) -> Tile& { return s.second.bias; });
+    sf::reduce(shares, 1, gradients->norm_weight, [](Backward& s) -> Matrix& { return s.norm_weight; });
+    sf::reduce(shares, 1, gradients->norm_bias, [](Backward& s) -> Matrix& { return s.norm_bias; });
+    sf::reduce(shares, layers.first, gradients->first_weight, [](Backward& s) -> Matrix& { return s.first.weight; });
+    sf::reduce(shares, 1, gradients->first_bias, [](Backward& s) -> Matrix& { return s.first.bias; });
+    sf::reduce(shares, layers.out, gradients->second_weight, [](Backward& s) -> Matrix& { return s.second.weight; });
+    sf::reduce(shares, 1, gradients->second_bias, [](Backward& s) -> Matrix& { return s.second.bias; });
   });
 }

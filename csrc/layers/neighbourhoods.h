@@ -3,7 +3,7 @@
 
 #include "common/parallel.h"
 #include "layers/api.h"
-#include "layers/matrix.h"
+#include "common/matrix.h"
 
 namespace sf {
 

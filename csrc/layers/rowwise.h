@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "layers/matrix.h"
+#include "common/matrix.h"
 
 namespace sf {
 
@@ -61,7 +61,7 @@ struct Gelu {
 };
 
 // sums += the rows of `tile`, each times the same row of `factors` if there is one.
-inline void add_rows(float* sums, const Tile& tile, int64_t rows, const Tile* factors = nullptr) {
+inline void add_rows(float* sums, const Matrix& tile, int64_t rows, const Matrix* factors = nullptr) {
   for (int64_t c = 0; c < tile.columns; c += kLanes) {
     Vec total = Vec::all(0.0f);
     for (int64_t i = 0; i < rows; ++i) {

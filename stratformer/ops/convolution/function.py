@@ -1,13 +1,14 @@
 """Submanifold sparse convolution, registered with `torch.library` so that autograd and `torch.compile` see one op."""
 
+import importlib
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stratformer.ops.attention.backends import choose_backend
 from stratformer.ops.attention.checks import check_tensor, common_dtype
-from stratformer.ops.convolution import reference
 from stratformer.structures.checks import check_same_device
 
 
@@ -19,7 +20,7 @@ def sparse_conv(x: Tensor, table: Tensor, weight: Tensor, bias: Tensor | None = 
         table: [N, K ** 3] from `voxel_neighbours`. The backward pass relies on its symmetry.
         weight: [out, K, K, K, in].
         bias: [out].
-        backend: as for `sparse_attention`.
+        backend: as for `sparse_attention`; "scatter" runs the reference, which scatters nothing.
     """
     check_tensor("x", x, "N", "in")
     check_tensor("weight", weight, "out", "K", "K", "K", x.shape[1])
@@ -31,15 +32,16 @@ def sparse_conv(x: Tensor, table: Tensor, weight: Tensor, bias: Tensor | None = 
         check_tensor("bias", bias, weight.shape[0])
     check_same_device(x=x, table=table, weight=weight, bias=bias)
     # The CPU kernel computes in float32, so rounding its operands for autocast would only cost time.
-    lower = not x.is_cpu and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
-    dtype = torch.get_autocast_dtype(x.device.type) if lower else common_dtype(x=x, weight=weight)
+    lower = x.is_cuda and torch.is_autocast_enabled("cuda") and x.dtype != torch.float64
+    dtype = torch.get_autocast_dtype("cuda") if lower else common_dtype(x=x, weight=weight)
     return _convolve(
         x.to(dtype), table.int(), weight.to(dtype), None if bias is None else bias.to(dtype), False, backend
     )
 
 
 def _backend(name: str, x: Tensor) -> ModuleType:
-    return reference
+    chosen = choose_backend(name, x.device, x.dtype).name
+    return importlib.import_module(f"{__package__}.{'reference' if chosen == 'scatter' else chosen}")
 
 
 @torch.library.custom_op("stratformer::sparse_conv", mutates_args=())

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from stratformer.errors import InputError
+from stratformer.ops import native
 from stratformer.ops.spatial.coordinates import host_cells, host_integers, host_offsets, offsets_of
 from stratformer.structures.pattern import AttentionPattern
 
@@ -22,8 +23,12 @@ def curve_codes(cells: np.ndarray, curve: str, depth: int) -> np.ndarray:
         raise InputError(f"curve must be one of {', '.join(CURVES)}, got {curve!r}")
     if not 0 <= depth <= MAX_DEPTH:
         raise InputError(f"a curve spans at most 2^{MAX_DEPTH} voxels, got 2^{depth}; use larger voxels or tiles")
-    cells = host_cells(cells, 2**depth)
-    return _plain_codes(cells, curve.startswith("hilbert"), curve.endswith("trans"), depth)
+    cells, form = host_cells(cells, 2**depth), (curve.startswith("hilbert"), curve.endswith("trans"), depth)
+    if not native.available():
+        return _plain_codes(cells, *form)
+    codes = np.empty(len(cells), dtype=np.int64)
+    native.call("sf_curve_codes", cells, len(cells), *form, codes)
+    return codes
 
 
 def curve_order(cells: np.ndarray, offsets: np.ndarray, curve: str, depths: Sequence[int]) -> np.ndarray:

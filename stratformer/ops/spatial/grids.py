@@ -6,8 +6,10 @@ from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from stratformer.errors import InputError
+from stratformer.ops import native
 from stratformer.ops.spatial.coordinates import host_cells, host_offsets
 from stratformer.ops.spatial.voxels import label_cells
 from stratformer.ops.spatial.window_groups import rows_by_label
@@ -60,7 +62,10 @@ def voxel_neighbours(cells: np.ndarray, offsets: np.ndarray, size: int = 3) -> n
         if len(repeats := np.flatnonzero(ordered[1:] == ordered[:-1])):
             first, second = sorted(rows[repeats[0] : repeats[0] + 2])
             raise InputError(f"rows {first} and {second} lie in one voxel; merge such rows with grid_pool(stride=1)")
-        _fill_plain(ordered, rows, size, table)
+        if native.available():
+            native.call("sf_voxel_neighbours", ordered, rows, len(rows), size, table, torch.get_num_threads())
+        else:
+            _fill_plain(ordered, rows, size, table)
     return table
 
 

@@ -124,6 +124,9 @@ CASES = {
     "no keys": Case(((3, 0),), "offsets", tables=TABLES),
     "many windows": Case(tuple((n % 23, n * 7 % 53) for n in range(8, 28)), tables=TABLES, bins=64, large=True),
     "large group with tables": Case(((70, 530),), heads=1, tables=TABLES, bins=80, **_EVERY_KEYWORD, large=True),
+    "patches": Case(((130, 300), (29, 300)), width=18, large=True),
+    "patch with odd channels": Case(((47, 101),), heads=1, width=3, value_width=23, magnitude=30.0, large=True),
+    "masked patch": Case(((45, 290), (16, 13)), width=18, mask="shared", large=True),
     "decoder": Case(((100, 1100), (100, 130)), "offsets", mask="shared", large=True),
     "long sequence": Case(((300, 300), (140, 70)), "offsets", heads=1, width=32, causal=True, large=True),
 }

@@ -62,8 +62,9 @@ def test_any_call_matches_the_reference(case, data):
         Case(((1, 40_000),), "offsets", heads=1, magnitude=30.0),
         Case(((128, 1600), *((128, 200),) * 15), heads=1, width=4, value_width=4, tables=TABLES),
         Case(((60, 70),) * 130, "offsets", heads=1, width=4, value_width=4, tables=TABLES),
+        Case(((30, 4200), (150, 60)), heads=1, width=18),
     ],
-    ids=["shared keys", "cut key lists", "one query", "more parts than threads", "likewise, no key shared"],
+    ids=["shared keys", "cut key lists", "one query", "more parts than threads", "likewise, no key shared", "dense"],
 )
 def test_every_thread_count_is_right_and_repeats_bit_for_bit(case):
     expected, call = expectation(case), case.build(torch.float32)
@@ -113,3 +114,13 @@ def test_a_pattern_damaged_after_its_checks_raises(damage):
     x = torch.ones(2, 1, 4)
     with pytest.raises(ValueError, match=r"pattern|rank"):
         sparse_attention(x, x, x, pattern, mask=torch.ones(4), causal=True, backend="cpu")
+
+
+@pytest.mark.parametrize("garbage", [torch.nan, torch.inf, 3e38])
+@pytest.mark.parametrize("name", "qkv")
+def test_hidden_rows_may_hold_anything_where_matrix_products_would_run(name, garbage):
+    call = Case(((32, 40),), "offsets").build(torch.float32)
+    call.mask = ((torch.arange(32) > 0)[:, None] & (torch.arange(40) > 0)).flatten()
+    clean = run_backend(call, "cpu", torch.device("cpu"))
+    call.leaves[name][0] = garbage
+    torch.testing.assert_close(run_backend(call, "cpu", torch.device("cpu")), clean)

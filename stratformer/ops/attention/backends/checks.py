@@ -34,7 +34,7 @@ def check_triton(device: torch.device, dtype: torch.dtype) -> Refusal | None:
         module = _import_triton()
         if isinstance(module, Refusal):
             return Refusal(module.reason)
-        if not module.INTERPRETED:
+        if not module.tiles.INTERPRETED:
             return Refusal("unsupported device cpu: it needs a GPU, or TRITON_INTERPRET=1 set before Python starts")
         return _check_dtype(dtype)
     if refusal := _check_dtype(dtype) or _check_architecture(device):

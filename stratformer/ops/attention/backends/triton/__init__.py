@@ -1,13 +1,11 @@
 """Fused attention for NVIDIA and AMD GPUs: launches the kernels on the current stream, and never waits for them."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
-
 import torch
 import triton
 from torch import Tensor
 
 from stratformer.ops.attention.backends.problem import Gradients, Problem
+from stratformer.ops.attention.backends.triton import launching
 from stratformer.ops.attention.backends.triton.arguments import (
     Arguments,
     Partials,
@@ -25,7 +23,6 @@ from stratformer.ops.attention.backends.triton.backward_kernels import (
 from stratformer.ops.attention.backends.triton.forward_kernels import forward_kernel, merge_kernel
 from stratformer.ops.attention.backends.triton.plan import Plan, padded, resident_programs, row_tile, table_tile
 from stratformer.ops.attention.backends.triton.table_kernels import table_kernel
-from stratformer.ops.attention.backends.triton.tiles import INTERPRETED
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -42,9 +39,10 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     weighted = lse.new_empty((*state, padded(value_width)))
     partials = Partials(split.starts, lse.new_empty(state), lse.new_empty(state), weighted)
     a, c = kernel_arguments(problem), kernel_constants(problem, plan.shape)
-    with _on_device_of(q):
-        for kernel, work in ((forward_kernel, plan.work), (merge_kernel, split)):
-            _launch(kernel, (work.size * heads,), a, c, work, partials, out, lse, num_warps=plan.shape.warps)
+    for kernel, work in ((forward_kernel, plan.work), (merge_kernel, split)):
+        launching.launch(
+            kernel, (work.size * heads,), a, c, work, partials, out, lse, like=q, num_warps=plan.shape.warps
+        )
     return out.to(dtype), lse
 
 
@@ -60,10 +58,9 @@ def backward(
     out, grad_out = out.to(problem.q.dtype), grad_out.to(problem.q.dtype)
     saved = Saved(strided(out), strided(grad_out), lse.contiguous(), grad_lse.contiguous())
     a = kernel_arguments(problem)
-    with _on_device_of(out):
-        _row_gradients(problem, a, saved, gradients)
-        if problem.num_bins:
-            _table_gradients(problem, a, saved, gradients)
+    _row_gradients(problem, a, saved, gradients)
+    if problem.num_bins:
+        _table_gradients(problem, a, saved, gradients)
 
 
 def _row_gradients(problem: Problem, a: Arguments, saved: Saved, gradients: Gradients) -> None:
@@ -77,7 +74,8 @@ def _row_gradients(problem: Problem, a: Arguments, saved: Saved, gradients: Grad
         return [target.new_zeros(target.shape, dtype=dtype) for target in targets]
 
     def add_to(sums: list[Sum]) -> None:
-        _launch(backward_kernel, (plan.work.size * heads,), *common, *sums, grad_bias, num_warps=plan.shape.warps)
+        grid = (plan.work.size * heads,)
+        launching.launch(backward_kernel, grid, *common, *sums, grad_bias, like=problem.q, num_warps=plan.shape.warps)
 
     if torch.are_deterministic_algorithms_enabled():
         largest, totals = zeros(torch.int32), zeros(torch.int64)
@@ -103,14 +101,12 @@ def _table_gradients(problem: Problem, a: Arguments, saved: Saved, gradients: Gr
     shares = min(plan.work.size, max(1, resident_programs(problem.q.device) // (heads * bin_blocks)))
     targets = gradients.query_table, gradients.key_table, gradients.value_table
     sums = [None if table is None else table.new_empty((shares, heads, 3, bins, table.shape[2])) for table in targets]
-    _launch(table_kernel, (heads, bin_blocks, shares), *common, *sums, num_warps=plan.shape.warps)
+    launching.launch(
+        table_kernel, (heads, bin_blocks, shares), *common, *sums, like=problem.q, num_warps=plan.shape.warps
+    )
     for target, by_share in zip(targets, sums, strict=True):
         if target is not None and by_share is not None:
             target.copy_(by_share.sum(0).permute(2, 0, 3, 1))
-
-
-def _launch(kernel: Any, grid: tuple[int, ...], *values: Any, num_warps: int) -> None:
-    kernel[grid](*values, num_warps=num_warps)
 
 
 def _is_empty(problem: Problem) -> bool:
@@ -118,12 +114,5 @@ def _is_empty(problem: Problem) -> bool:
 
 
 def _runnable(problem: Problem) -> Problem:
-    """The interpreter multiplies bfloat16 wrongly, so there it gets float32. Float16 runs the 16-bit code in it."""
-    if INTERPRETED and problem.q.dtype == torch.bfloat16:
-        return problem._replace(q=problem.q.float(), k=problem.k.float(), v=problem.v.float())
-    return problem
-
-
-def _on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, wherever the tensors lie."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+    q, k, v = map(launching.runnable, problem[:3])
+    return problem._replace(q=q, k=k, v=v)

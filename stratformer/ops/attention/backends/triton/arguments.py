@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stratformer.ops.attention.backends.problem import Problem
+from stratformer.ops.attention.backends.triton.launching import precision
 from stratformer.ops.attention.backends.triton.plan import TileShape, padded
 from stratformer.ops.attention.backends.triton.tiles import INTERPRETED
 from stratformer.structures.pattern import pair_offsets
@@ -140,8 +141,7 @@ def kernel_constants(problem: Problem, shape: TileShape) -> Constants:
         BK=shape.keys,
         BL=shape.bins,
         MATRIX=shape.matrix,
-        # Triton's default for float32 is one TF32 product, good to three digits. AMD's matrix units do true float32.
-        PRECISION="tf32x3" if dtype == torch.float32 and torch.version.hip is None else "ieee",
+        PRECISION=precision(problem.q),
         PARTS=_BFLOAT16_PARTS[dtype],
         PART_TYPE=tl.float32 if INTERPRETED else tl.bfloat16,
         CAUSAL_BY_PLACE=problem.causal and problem.query_rank is None,
