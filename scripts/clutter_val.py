@@ -10,17 +10,15 @@ files with coordinates, colour, labels and instances.
 import argparse
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from omegaconf import OmegaConf
 
-from stratformer.cli._hydra import compose
 from stratformer.data.augment.pasting import PasteObjects
 from stratformer.data.points import Points
 from stratformer.data.setup import DataSetup
 from stratformer.io import write_cloud
 from stratformer.structures.cloud import PointCloud
+from stratformer.training.config.command import compose
 
 
 def as_cloud(points: Points, data: DataSetup) -> PointCloud:
@@ -48,7 +46,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, nargs=2, default=(4, 14), help="the least and most objects to paste")
     arguments = parser.parse_intermixed_args()
 
-    config: Any = OmegaConf.to_container(compose("train", arguments.overrides).data, resolve=True)
+    config = compose("train", arguments.overrides)["data"]
     data = DataSetup(config)
     if not data.preprocessing.instance_field:
         parser.error("this experiment has no objects to paste: choose one with data.instance_field")

@@ -12,8 +12,8 @@ import torch
 from harness import Comparison, in_new_process, peak_megabytes, print_table, reset_peak, room, time_in_turns
 from torch import Tensor
 
-from stratformer.geometry.builder import GeometryBuilder
 from stratformer.geometry.windows import StratifiedWindows
+from stratformer.models.backbones.stratified.geometry import GeometryBuilder
 from stratformer.ops import RelativePosition, sparse_attention
 
 VOXEL, WINDOW_VOXELS, BINS_PER_WINDOW, SPARSE_KEY_SCALE, HEADS, HEAD_SIZE = 0.04, 4, 16, 8, 3, 16

@@ -15,8 +15,8 @@ import torch
 from harness import Comparison, print_table, room, time_in_turns
 from scipy.spatial import cKDTree
 
-from stratformer.geometry.builder import GeometryBuilder
 from stratformer.geometry.windows import StratifiedWindows
+from stratformer.models.backbones.stratified.geometry import GeometryBuilder
 from stratformer.ops import farthest_point_sample, knn
 
 VOXEL, WINDOW_VOXELS, SPARSE_KEY_SCALE, DEPTHS = 0.04, 4, 8, (2, 2, 6, 2)

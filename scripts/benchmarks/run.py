@@ -20,7 +20,7 @@ from harness import Comparison, format_table
 from stratformer._files import write_text
 from stratformer.ops import native
 
-SUITES = ("attention", "cross_attention", "geometry", "model", "serialized")
+SUITES = ("attention", "cross_attention", "patches", "geometry", "model", "serialized")
 
 
 def _machine() -> dict[str, Any]:
