@@ -1,6 +1,8 @@
-"""Compile the Triton kernels for GPUs that are not there, and print what they use as a Markdown table.
+"""Compile the Triton kernels for GPUs that are not there, and check what they use against each card's limits.
 
-The backend's own launch code runs against a stand-in driver, so these are the very specialisations that a GPU gets.
+The backends' own launch code runs against a stand-in driver, so these are the very specialisations that a GPU gets.
+Problems are meta tensors ten times the size of the benchmarks, so their grids and offsets are checked too.
+It prints a line of JSON per kernel. The exit status is 1 if a kernel fails on a card that the backend accepts.
 """
 
 import argparse
@@ -8,11 +10,13 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 os.environ.pop("TRITON_INTERPRET", None)
@@ -24,66 +28,113 @@ from triton.backends.compiler import GPUTarget
 from stratformer.ops.attention.backends import triton as backend
 from stratformer.ops.attention.backends.problem import Problem
 from stratformer.ops.attention.backends.self_check import empty_gradients
+from stratformer.ops.convolution import triton as convolution
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
+POINTS = 800_000
+MOST_SPILLED = 1024  # bytes per thread; beyond this a kernel works from memory rather than from registers
+WIDTHS, DTYPES = (16, 18, 64, 128, 256), ("float32", "bfloat16", "float16")  # a width for each padded head size
+
+
+class Card(NamedTuple):
+    target: GPUTarget
+    shared_kib: int  # per program
+    accepted: bool = True
+
+
+CARDS = {
+    "sm_75": Card(GPUTarget("cuda", 75, 32), 64, accepted=False),
+    "sm_80": Card(GPUTarget("cuda", 80, 32), 163),
+    "sm_86": Card(GPUTarget("cuda", 86, 32), 99),
+    "sm_90": Card(GPUTarget("cuda", 90, 32), 227),
+    "gfx942": Card(GPUTarget("hip", "gfx942", 64), 64),
 }
 
 
-def problem(dtype: torch.dtype, groups: int, queries: int, heads: int, bins: int = 0, width: int = 16) -> Problem:
-    """Equal groups of `queries` queries. Only shapes and types matter here."""
-    rows = groups * queries
-    q, k, v = torch.zeros(rows, 3, heads, width, dtype=dtype).unbind(1)
-    offsets = torch.arange(groups + 1) * queries
+def problem(dtype: torch.dtype, width: int, queries: int, heads: int, bins: int = 0) -> Problem:
+    """Groups of about `queries` queries. Only shapes and types matter here."""
+    q, k, v = torch.empty(POINTS, 3, heads, width, dtype=dtype).unbind(1)
+    offsets = torch.arange(POINTS // queries + 1)
     fields: dict[str, Any] = dict.fromkeys(Problem._fields)
     fields.update(q=q, k=k, v=v, query_offsets=offsets, key_offsets=offsets, causal=False, dropout=0.0)
     fields.update(scale=0.25, position_offset=0.32, inverse_step=100.0)
     if bins:
-        table, xyz, index = torch.zeros(bins, heads, width, 3), torch.zeros(rows, 3), torch.arange(rows)
+        table, xyz, index = torch.empty(bins, heads, width, 3), torch.empty(POINTS, 3), torch.arange(POINTS)
         fields.update(query_table=table, key_table=table, value_table=table, query_xyz=xyz, key_xyz=xyz)
         fields.update(query_index=index, key_index=index)
     return Problem(**fields)
 
 
 def masked(base: Problem) -> Problem:
-    return base._replace(mask=torch.ones(16, 1, dtype=torch.bool))
+    return base._replace(mask=torch.ones(100 * POINTS, 1, dtype=torch.bool))
 
 
 def with_every_keyword(base: Problem, ranks: bool) -> Problem:
     rank = torch.arange(len(base.q)) if ranks else None
-    bias, seed = torch.zeros(16, base.q.shape[1]), torch.zeros(1, dtype=torch.int64)
+    bias, seed = torch.zeros(100 * POINTS, base.q.shape[1]), torch.zeros(1, dtype=torch.int64)
     return masked(base)._replace(bias=bias, seed=seed, dropout=0.1, causal=True, query_rank=rank, key_rank=rank)
 
 
-SHAPES: dict[str, Callable[[torch.dtype], Problem]] = {
-    "s3dis": lambda dtype: problem(dtype, groups=16, queries=18, heads=3, bins=64),
-    "scannet": lambda dtype: problem(dtype, groups=16, queries=25, heads=6, bins=80),
-    "decoder": lambda dtype: masked(problem(dtype, groups=8, queries=100, heads=8)),
-    "pairs": lambda dtype: with_every_keyword(problem(dtype, groups=16, queries=1, heads=1, bins=9, width=5), True),
-    "sequence": lambda dtype: with_every_keyword(problem(dtype, groups=2, queries=128, heads=8, width=64), False),
-    "wide": lambda dtype: problem(dtype, groups=2, queries=128, heads=2, width=128),
+def attend(case: Problem) -> None:
+    out, lse = backend.forward(case)
+    backend.backward(case, out, lse, out, lse, empty_gradients(case))
+
+
+def convolve(dtype: torch.dtype, width: int) -> None:
+    x, weight = torch.empty(POINTS, 2 * width, dtype=dtype), torch.empty(2 * width, 27, 2 * width, dtype=dtype)
+    table = torch.empty(POINTS, 27, dtype=torch.int32)
+    convolution.convolve(x, table, weight, x[0], False)
+    convolution.convolve(x, table, weight, None, True)
+    convolution.weight_gradient(x, table, x)
+
+
+SHAPES: dict[str, Callable[[torch.dtype, int], None]] = {
+    "windows": lambda *form: attend(problem(*form, queries=18, heads=3, bins=64)),
+    "decoder": lambda *form: attend(masked(problem(*form, queries=100, heads=8))),
+    "patches": lambda *form: attend(problem(*form, queries=1024, heads=2)),
+    "pairs": lambda *form: attend(with_every_keyword(problem(*form, queries=1, heads=1, bins=9), True)),
+    "sequence": lambda *form: attend(with_every_keyword(problem(*form, queries=128, heads=8), False)),
+    "convolution": convolve,
 }
 
 
-def compile_kernels(case: Problem, target: GPUTarget, deterministic: bool) -> list[Any]:
-    """The compiled kernels of one forward and backward pass, in launch order."""
-    compiled = []
+def compile_kernels(shape: str, dtype: torch.dtype, width: int, card: Card) -> list[dict[str, Any]]:
+    """What the kernels of one forward and backward pass use, and the limits that they break, in launch order."""
+    rows = []
 
-    def compile_only(kernel: Any, grid: tuple[int, ...], *values: Any, like: Any, **options: Any) -> None:
-        compiled.append(kernel.warmup(*values, grid=grid, **options))
+    def compile_only(kernel: Any, grid: tuple[int, ...], *values: Any, like: Any, num_warps: int = 4) -> None:
+        row = resources(kernel.warmup(*values, grid=grid, num_warps=num_warps))
+        threads = grid[0] * num_warps * card.target.warp_size  # AMD counts these in 32 bits
+        broken = {
+            "shared memory": row["shared"] > 1024 * card.shared_kib,
+            "spills": row["spilled"] > MOST_SPILLED,
+            "grid": threads >= 2**32 or max(grid[1:], default=0) > 65_535,
+            "32-bit offsets": width <= 64 and max(extents(values)) >= 2**31,
+            "three digits of float32": "tf32" in row["precisions"],
+        }
+        rows.append(row | {"faults": [limit for limit, is_broken in broken.items() if is_broken]})
 
+    target = card.target
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: target.arch, get_current_stream=lambda _: 0
     )
     triton.runtime.driver.set_active(driver)
-    torch.use_deterministic_algorithms(deterministic)
     hip = "6" if target.backend == "hip" else None
     with mock.patch.object(backend.launching, "launch", compile_only), mock.patch.object(torch.version, "hip", hip):
-        out, lse = backend.forward(case)
-        backend.backward(case, out, lse, out, lse, empty_gradients(case))
-    return compiled
+        try:
+            with torch.device("meta"):
+                SHAPES[shape](dtype, width)
+        except (triton.TritonError, RuntimeError) as error:
+            rows.append({"kernel": "next", "faults": [f"does not compile: {str(error).strip()[-200:]!r}"]})
+    return rows
+
+
+def extents(values: tuple[Any, ...]) -> Iterator[int]:
+    """The farthest offset into each tensor. Kernels number rows in 64 bits; usual heads must not depend on that."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+        elif isinstance(value, tuple):
+            yield from extents(value)
 
 
 def resources(kernel: Any) -> dict[str, Any]:
@@ -107,27 +158,24 @@ def resources(kernel: Any) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--targets", nargs="+", choices=list(TARGETS), default=list(TARGETS))
-    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=["s3dis", "decoder"])
-    parser.add_argument("--dtypes", nargs="+", choices=["float32", "bfloat16", "float16"], default=["float32"])
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--targets", nargs="+", choices=list(CARDS), default=list(CARDS))
+    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=["windows", "decoder", "convolution"])
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["float32"])
+    parser.add_argument("--widths", nargs="+", type=int, default=[16], help="of a head; convolutions get twice that")
+    parser.add_argument("--all", action="store_true", help="every shape, dtype and head size")
     parser.add_argument("--deterministic", action="store_true", help="compile the repeatable backward pass")
-    parser.add_argument("--json", action="store_true", help="print one JSON object per kernel")
     options = parser.parse_args()
-    if not options.json:
-        print("| shape | dtype | target | kernel: registers / spilled bytes / shared bytes |\n|---|---|---|---|")
-    for shape in options.shapes:
-        for dtype in options.dtypes:
-            for name in options.targets:
-                case = SHAPES[shape](getattr(torch, dtype))
-                rows = [resources(kernel) for kernel in compile_kernels(case, TARGETS[name], options.deterministic)]
-                if options.json:
-                    print(*(json.dumps({"shape": shape, "target": name, **row}) for row in rows), sep="\n")
-                else:
-                    cells = ("{kernel} {registers} / {spilled} / {shared}".format(**row) for row in rows)
-                    print(f"| {shape} | {dtype} | {name} | {', '.join(cells)} |", flush=True)
+    torch.use_deterministic_algorithms(options.deterministic)
+    cases = (SHAPES, DTYPES, WIDTHS) if options.all else (options.shapes, options.dtypes, options.widths)
+    failed = False
+    for shape, dtype, width, name in product(*cases, options.targets):
+        for row in compile_kernels(shape, getattr(torch, dtype), width, CARDS[name]):
+            print(json.dumps({"shape": shape, "dtype": dtype, "width": width, "target": name, **row}), flush=True)
+            failed |= CARDS[name].accepted and bool(row["faults"])
+    return int(failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
