@@ -1,4 +1,4 @@
-"""Levels, neighbours and attention windows: all that depends on coordinates alone, built before the network runs."""
+"""Attention windows, which depend on coordinates alone and are built before the network runs."""
 
 from stratformer.geometry.windows import LevelPoints
 from stratformer.structures.hierarchy import Windows

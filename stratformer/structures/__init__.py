@@ -1,1 +1,1 @@
-"""Plain data: clouds, batches, the level hierarchy, attention patterns and positions."""
+"""Plain data: clouds, batches, levels, attention patterns and positions."""

@@ -1,4 +1,4 @@
-"""Everything about a batch that depends on its coordinates alone.
+"""The levels and windows that the window layers read.
 
 Rows of a level are sorted by scene, then by window, so that neighbours in space are neighbours in memory.
 """
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from stratformer.structures.pattern import AttentionPattern
-from stratformer.structures.transfer import Geometry, Transferable
+from stratformer.structures.transfer import Transferable
 
 
 @dataclass
@@ -47,20 +47,3 @@ class Level(Transferable):
     down: Tensor | None = None
     up: Tensor | None = None
     up_weights: Tensor | None = None
-
-
-@dataclass
-class Hierarchy(Geometry):
-    """The levels of a batch of N points, finest first.
-
-    Attributes:
-        levels: level 0 holds all N points.
-        order: int64 [N], the input row of each row of level 0.
-        inverse: int64 [N], the row of level 0 of each input row.
-        stem_neighbours: int32 [N, 34], rows of level 0 within the stem's radius, nearest first, then -1.
-    """
-
-    levels: tuple[Level, ...]
-    order: Tensor
-    inverse: Tensor
-    stem_neighbours: Tensor

@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from stratformer.errors import InputError
-from stratformer.geometry.builder import GeometryBuilder
 from stratformer.layers.stem import KernelPointConv, Stem
 from stratformer.layers.transitions import Down, Up
 from stratformer.models.backbones.interface import BackboneOutput, LevelFeatures, check_levels, with_geometry
+from stratformer.models.backbones.stratified.geometry import GeometryBuilder, Hierarchy
 from stratformer.models.backbones.stratified.layout import WindowLayout
 from stratformer.models.heads.semantic import SemanticHead
 from stratformer.settings import Count, Fraction, Positive, Whole, checked
 from stratformer.slots import Slot
 from stratformer.structures.batch import PointBatch
-from stratformer.structures.hierarchy import Hierarchy, Level
+from stratformer.structures.hierarchy import Level
 
 _PATTERNS = Slot("pattern")
 _ATTENTIONS = Slot("attention", {"window": "stratformer.layers:WindowAttention"}, "window")

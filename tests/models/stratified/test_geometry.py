@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stratformer.errors import InputError
-from stratformer.geometry.builder import GeometryBuilder
 from stratformer.geometry.windows import StratifiedWindows, SwinWindows
+from stratformer.models.backbones.stratified.geometry import GeometryBuilder
 from tests.ops.geometry_cases import cloud, clouds, farthest_by_definition, kernels, nearest_by_definition  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("kernels")
