@@ -79,6 +79,8 @@ def load_pretrained(target: Checkpoint, path: str, allow_import: bool = False) -
         target.model.backbone.rescale(target.preprocessing.voxel_size / preprocessing.voxel_size)
     target.trained_on = sorted({*target.trained_on, *source["trained_on"]})
     target.lineage = [{"name": locate_checkpoint(path).name, "sha256": checkpoint_hash(path)}, *source["lineage"]]
+    if licence := source["run"].get("licence"):  # It binds what is made from the weights, too.
+        target.run["licence"] = licence
 
     whole = len(ours) - len(other_input) - len(new) - len(partly)
     log.info("Fine-tuning from %s: kept %d of %d tensors whole.", path, whole, len(ours))

@@ -136,3 +136,4 @@ def test_a_frozen_encoder_trains_only_its_head_and_needs_its_own_features(tmp_pa
     after = Checkpoint.load(tmp_path / "run/checkpoints/last.ckpt")
     torch.testing.assert_close(after.model.backbone.state_dict(), before.model.backbone.state_dict(), rtol=0, atol=0)
     assert [parent["name"] for parent in after.lineage] == ["out.ckpt", "sonata_small"] and len(after.classes) == 2
+    assert after.run["licence"].startswith("CC-BY-NC")
