@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import json
 import os
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -171,7 +172,8 @@ def _prepare(path: str, folder: Path | None, settings: Settings) -> _Job:
 
 def _score(job: _Job, settings: Settings, outputs: Path | None) -> Evaluation:
     scenes = job.selection.scenes
-    evaluation = Evaluation.pool(run_ranks(partial(_score_share, job, settings, outputs), settings.trainer.devices))
+    shares = run_ranks(partial(_score_share, job, settings, outputs), settings.trainer.devices)
+    evaluation = Evaluation.pool(map(pickle.loads, shares))
     for scene in scenes:
         evaluation.facts[scene.name]["hash"] = scene.content_hash
     mark_trained_on(evaluation, job.selection.trained_on)
@@ -183,7 +185,7 @@ def _score(job: _Job, settings: Settings, outputs: Path | None) -> Evaluation:
     return evaluation
 
 
-def _score_share(job: _Job, settings: Settings, outputs: Path | None, rank: int, world_size: int) -> Evaluation:
+def _score_share(job: _Job, settings: Settings, outputs: Path | None, rank: int, world_size: int) -> bytes:
     """Ranks of a launcher exchange their results, or the error of one. Those that we started return theirs to us."""
     checkpoint, evaluation = _load(job.selection.path, settings)
     write = write_kitti_submission if job.is_kitti else write_scannet_submission
@@ -207,7 +209,8 @@ def _score_share(job: _Job, settings: Settings, outputs: Path | None, rank: int,
         if launched().world_size == 1:
             raise
         failure = error
-    return evaluation.over_ranks(failure) if launched().world_size > 1 else evaluation
+    # A pipe would hand tensors over as shared memory, which is gone when this process ends.
+    return pickle.dumps(evaluation.over_ranks(failure) if launched().world_size > 1 else evaluation)
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

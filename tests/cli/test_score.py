@@ -157,7 +157,7 @@ def test_the_report_says_why_a_scene_is_bad_and_shows_it(run, tmp_path):
     assert "Never predicted, although in the truth: ball." in page
     assert f'<a href="{view}">&lt;b&gt;</a>' in page
     assert "1 missed, 2 merged into 1; ball taken for floor (100 points)" in page
-    assert '"first": "Object errors"' in (tmp_path / "scores0" / view).read_text("utf-8")
+    assert '"first":"Object errors"' in (tmp_path / "scores0" / view).read_text("utf-8")
 
 
 def test_the_shared_cases(run, shared):
