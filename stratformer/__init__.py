@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from stratformer.structures.batch import PointBatch
     from stratformer.structures.cloud import PointCloud
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["PointBatch", "PointCloud", "Predictor", "load_model"]
 
 _HOMES = {

@@ -6,8 +6,8 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
+from stratformer import __version__
 from stratformer.errors import InputError
 
 # Subcommand: (module, summary). Modules are imported on use, so that no command pays for another's libraries.
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(_usage(), file=sys.stdout if arguments else sys.stderr)
         return 0 if arguments else 2
     if arguments[0] == "--version":
-        print(f"stratformer {version('stratformer')}")
+        print(f"stratformer {__version__}")
         return 0
     try:
         return _dispatch(arguments[0], arguments[1:])
