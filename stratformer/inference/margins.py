@@ -106,10 +106,10 @@ def _step_at_seam(own: Ground, other: Ground) -> float | None:
         return None
     cells = other.cells()[theirs]
     if (inner := own.surrounds(cells) & other.surrounds(cells)).any():
-        # Tiles with a buffer hold the same points there. Anything else is another epoch, or has an origin of its own.
-        alike = np.abs(own.lowest[ours, 2] - other.lowest[theirs, 2]) < own.cell / 100
-        alike &= np.abs(own.counts[ours] - other.counts[theirs]) <= 0.05 * own.counts[ours]
-        return 0.0 if alike[inner].mean() > 0.7 else None
+        # Tiles with a buffer share points, even if each was thinned. Another epoch does not, nor another room.
+        same = (np.abs(own.lowest[ours] - other.lowest[theirs]) < own.cell / 500).all(axis=1)
+        edge = ours[~own.surrounds(own.cells()[ours])]
+        return 0.0 if same[inner].mean() > 0.1 and not _ends_in_a_wall(own, edge) else None
     if covered > _SAME_GROUND:
         return None
     first_row = distances[theirs] <= np.median(distances[theirs])
@@ -121,4 +121,4 @@ def _step_at_seam(own: Ground, other: Ground) -> float | None:
 
 def _ends_in_a_wall(ground: Ground, edge: np.ndarray) -> bool:
     """A cut through a survey is as dense as the rest of it. A room's edge is not, and has no seam to hide."""
-    return bool(np.median(ground.counts[edge]) > _WALL_DENSITY * np.quantile(ground.counts, 0.4))
+    return len(edge) > 0 and bool(np.median(ground.counts[edge]) > _WALL_DENSITY * np.quantile(ground.counts, 0.4))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -23,7 +24,7 @@ _FARTHEST_CELLS = 2**24
 
 
 class Footprint(NamedTuple):
-    """A file's usable points, and a box (x, y, x, y) that meets the box of every file that they may touch."""
+    """A file's number of points, and a box (x, y, x, y) that meets the box of every file that they may touch."""
 
     points: int
     box: tuple[float, ...] | None
@@ -38,17 +39,25 @@ class Neighbours:
         self._extents: dict[Path, tuple[tuple[int, int], np.ndarray]] = {}  # [2, 3], and the version measured
 
     def footprint(self, path: Path, columns: Any) -> Footprint:
-        glimpse, count = Glimpse(), 0
-        for points in self._read(path, columns):
-            glimpse.add(points.xyz)
-            count += len(points)
-        if not count:
+        """From the coordinates alone, since a survey may have very many files."""
+        glimpse, boxes = Glimpse(), []
+        with open_cloud(path, columns=columns) as reader:
+            frame = self._preprocessing.frame(reader, str(path))
+            for chunk in reader.chunks(ROWS_PER_PAGE):
+                boxes.append(bounds_of([chunk]))
+                glimpse.add(chunk.xyz)
+            reader.check_bounds(box := _union(boxes))
+        sample = glimpse.xyz[np.isfinite(glimpse.xyz).all(axis=1)]
+        if not len(sample):
             return Footprint(0, None)
+        if frame is not None:
+            sample, corners = sample @ frame.T, np.array(list(itertools.product(*box.T))) @ frame.T
+            box = np.stack([corners.min(axis=0), corners.max(axis=0)])
         # A few strays must not make a tile the neighbour of a whole survey.
-        low, high = np.quantile(glimpse.xyz[:, :2], [0.005, 0.995], axis=0)
-        box = self._extents[path][1][:, :2].clip(low - (high - low) / 2, high + (high - low) / 2)
-        gap = TOUCHING_CELLS * max(self.cell, 4 * np.sqrt(np.prod(high - low) / count))
-        return Footprint(count, (*(box[0] - gap / 2).tolist(), *(box[1] + gap / 2).tolist()))
+        low, high = np.sort(sample[:, :2], axis=0)[[len(sample) // 200, -1 - len(sample) // 200]]
+        box = box[:, :2].clip(low - (high - low) / 2, high + (high - low) / 2)
+        gap = TOUCHING_CELLS * max(self.cell, 4 * np.sqrt(np.prod(high - low) / reader.num_points))
+        return Footprint(reader.num_points, (*(box[0] - gap / 2).tolist(), *(box[1] + gap / 2).tolist()))
 
     def lend(self, scene: SpooledScene, ground: Ground, paths: Iterable[Path], columns: Any) -> list[str]:
         """Add margins to the scene that covers `ground`, and return the files that gave them."""

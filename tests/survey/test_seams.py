@@ -66,13 +66,14 @@ def test_the_same_ground_is_no_neighbour(predict):
 
 
 @pytest.mark.filterwarnings("ignore:.*apart")
-@pytest.mark.parametrize("cut", ["straight", "diagonal", "buffered", "sparse", "steep"])
+@pytest.mark.parametrize("cut", ["straight", "diagonal", "buffered", "thinned", "sparse", "steep"])
 def test_the_parts_of_one_survey_are_neighbours(lenders, cut):
     xyz = ground(side=120, count=1200) if cut == "sparse" else ground()
     xyz[:, 2] += xyz[:, 0] * (cut == "steep")
     beyond = xyz[:, 0] - (xyz[:, 1] if cut == "diagonal" else xyz[:, 0].mean())
-    buffer = 4 * (cut == "buffered")
-    assert lenders(a=xyz[beyond < buffer], b=xyz[beyond >= -buffer]) == {"a": ["b"], "b": ["a"]}
+    buffer = 4 * (cut in ("buffered", "thinned"))
+    kept = np.random.default_rng(0).random((2, len(xyz))) < (0.6 if cut == "thinned" else 1)
+    assert lenders(a=xyz[kept[0] & (beyond < buffer)], b=xyz[kept[1] & (beyond >= -buffer)]) == {"a": ["b"], "b": ["a"]}
 
 
 def test_of_a_neighbour_s_versions_only_the_best_fit_lends(lenders):
