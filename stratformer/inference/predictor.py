@@ -218,11 +218,9 @@ class Predictor:
             unseen = np.zeros((len(label), self.checkpoint.model.backbone.channels[0]), np.float32)
             rows["features"] = unseen if result.features is None else result.features
         objects = None
-        if result.instances is not None and result.instance_scores is not None:
+        if result.instances is not None and result.object_scores is not None:
             rows["instance"] = result.instances.astype(np.int32)
-            objects = object_records(
-                xyz, result.instances, label, np.append(result.instance_scores, 0)[result.instances]
-            )
+            objects = object_records(xyz, result.instances, label, np.append(result.object_scores, 0)[result.instances])
         shaped = {name: array.reshape(*shape, *array.shape[1:]) for name, array in rows.items() if array is not None}
         return Prediction(**shaped, objects=objects)
 

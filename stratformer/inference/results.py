@@ -18,7 +18,7 @@ class Prediction:
     Attributes:
         label: int32 [N], the class's output code; -1 for a non-finite, withheld or noise row.
         score: float32 [N], that class's probability; 0 for such a row.
-        instance: int32 [N], numbered from 0 by falling score; -1 for none. None for a semantic model.
+        instance: int32 [N], numbered from 0 by the falling score of its query; -1 for none. None for a semantic model.
         objects: an `OBJECT` record per instance, in their order. None for a semantic model.
         probabilities: float32 [N, classes] on request, in the order of `Predictor.classes`; 0 in an unlabelled row.
         features: float32 [N, C] on request, from the backbone's finest level; 0 in an unlabelled row.

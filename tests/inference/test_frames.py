@@ -51,7 +51,6 @@ def test_each_object_has_a_record_in_the_input_s_coordinates(rooms_model, frame)
     xyz, colour = 1000 * frame[0], frame[1]
     result = Predictor(rooms_model, scale=0.001).predict(xyz, colour=colour)
     assert len(result.objects) and result.objects["id"].tolist() == list(range(result.instance.max() + 1))
-    assert (np.diff(result.objects["score"]) <= 0).all()
     for record in result.objects:
         members = result.instance == record["id"]
         assert record["points"] == members.sum() and set(result.label[members]) == {record["label"]}

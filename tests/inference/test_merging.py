@@ -20,7 +20,7 @@ def merged(truth, see=lambda number, ids: ids, max_points=800):
         local = np.full(len(ids), -1)
         for index, value in enumerate(present):
             local[ids == value] = index
-        merger.add_tile(tile.voxels, tile.owned, local, present % 3, 1 / (1 + present))
+        merger.add_tile(tile.voxels, tile.owned, local, present % 3, np.outer(1 / (1 + present), [1, 0.5]))
     result = merger.merge()
     return result.of_claim[merger.owners_claims(0, SIDE * SIDE)].reshape(SIDE, SIDE), result
 

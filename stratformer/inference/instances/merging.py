@@ -25,12 +25,13 @@ class MergedInstances:
 
     Attributes:
         of_claim: int64 [claims], the instance that each claim became, or -1.
-        classes, scores: int64 and float32 [instances].
+        classes, scores, object_scores: int64 and float32 [instances], as in `SceneInstances`.
     """
 
     of_claim: np.ndarray
     classes: np.ndarray
     scores: np.ndarray
+    object_scores: np.ndarray
 
 
 class InstanceMerger:
@@ -41,7 +42,7 @@ class InstanceMerger:
         self._num_rows = 0
         self._tile: list[int] = []  # These three have an entry per claim; the class of "none" is -1.
         self._classes: list[int] = []
-        self._scores: list[float] = []
+        self._scores: list[list[float]] = []
 
     def add_tile(
         self, rows: np.ndarray, owned: np.ndarray, instances: np.ndarray, classes: np.ndarray, scores: np.ndarray
@@ -51,13 +52,13 @@ class InstanceMerger:
         Args:
             rows, owned, instances: per point, its row in the scene (ascending), whether this tile owns it, and its
                 instance within the tile or -1.
-            classes, scores: per instance of the tile.
+            classes, scores: per instance of the tile; its query's score and its object score, [M, 2].
         """
         none = len(self._tile)
         self._num_rows = max(self._num_rows, int(rows.max(initial=0)) + 1)
         self._tile += [none] * (len(classes) + 1)
         self._classes += [-1, *classes.tolist()]
-        self._scores += [0.0, *scores.tolist()]
+        self._scores += [[0.0, 0.0], *scores.tolist()]
         self._spool.append_by_page(records(row=rows, claim=none + 1 + instances.astype(np.int64), owned=owned))
 
     def owners_claims(self, page: int, num_rows: int) -> np.ndarray:
@@ -73,19 +74,20 @@ class InstanceMerger:
         real = np.flatnonzero((classes >= 0) & (sizes > 0))
         of_claim = np.full(len(classes), -1)
         if not len(real):
-            return MergedInstances(of_claim, np.zeros(0, np.int64), np.zeros(0, np.float32))
+            return MergedInstances(of_claim, np.zeros(0, np.int64), *np.zeros((2, 0), np.float32))
 
         group = np.arange(len(real))
         if links := self._links(views, sizes):
             graph = coo_array((np.ones(len(links)), tuple(np.array(links).T)), shape=(len(classes), len(classes)))
             group = np.unique(connected_components(graph, directed=False)[1][real], return_inverse=True)[1]
-        group_scores = np.bincount(group, scores[real] * sizes[real]) / np.bincount(group, sizes[real])
-        points_by_class = np.zeros((len(group_scores), classes.max() + 1), np.int64)
+        weighted = [np.bincount(group, column * sizes[real]) for column in scores[real].T]
+        group_scores = np.array(weighted) / np.bincount(group, sizes[real])
+        points_by_class = np.zeros((group.max() + 1, classes.max() + 1), np.int64)
         np.add.at(points_by_class, (group, classes[real]), sizes[real])
-        ranking = np.argsort(-group_scores, kind="stable")
+        ranking = np.argsort(-group_scores[0], kind="stable")
         of_claim[real] = np.argsort(ranking)[group]
         group_classes = points_by_class.argmax(axis=1)
-        return MergedInstances(of_claim, group_classes[ranking], group_scores[ranking].astype(np.float32))
+        return MergedInstances(of_claim, group_classes[ranking], *group_scores[:, ranking].astype(np.float32))
 
     def _count(self) -> tuple[np.ndarray, Counter[tuple[int, int]]]:
         """The points that each claim owns, and the points per (owner's claim, another tile's claim)."""

@@ -25,7 +25,7 @@ class Segmentation:
         instances: int64 [N], disjoint and numbered by falling score; -1 for none.
         masks: bool CSR [P, N], the candidates that AP ranks. They may overlap.
         mask_classes, mask_scores: int64 and float32 [P].
-        instance_scores: float32, one for each instance of the whole scene.
+        object_scores: float32, one for each instance of the whole scene.
         probabilities, features: float32 [N, classes] and [N, C] if they were asked for; 0 in an unseen row.
     """
 
@@ -35,7 +35,7 @@ class Segmentation:
     masks: sparse.csr_array | None = None
     mask_classes: np.ndarray | None = None
     mask_scores: np.ndarray | None = None
-    instance_scores: np.ndarray | None = None
+    object_scores: np.ndarray | None = None
     probabilities: np.ndarray | None = None
     features: np.ndarray | None = None
 
@@ -77,7 +77,8 @@ class SceneVotes:
         """
         assert self._merger is not None
         rows, owned, voxels = (column[rows >= 0] for column in (rows, owned, voxels))
-        self._merger.add_tile(rows, owned, found.instance[voxels], found.instance_classes, found.object_scores)
+        scores = np.column_stack([found.instance_scores, found.object_scores])
+        self._merger.add_tile(rows, owned, found.instance[voxels], found.instance_classes, scores)
         corrected = owned & ((found.semantic != likeliest) & (found.instance < 0))[voxels]
         self._corrections.append_by_page(records(row=rows[corrected], label=found.semantic[voxels[corrected]]))
         self._num_tiles += 1
@@ -91,7 +92,7 @@ class SceneVotes:
         wanted = slice(start - first * ROWS_PER_PAGE, stop - first * ROWS_PER_PAGE)
         names = [name for name in pages[0] if probabilities or name != "probabilities"]
         columns = {name: np.concatenate([page[name] for page in pages])[wanted] for name in names}
-        return Segmentation(**columns, instance_scores=None if self._merger is None else self._merged.scores)
+        return Segmentation(**columns, object_scores=None if self._merger is None else self._merged.object_scores)
 
     def whole(self) -> Segmentation:
         """The result for all rows. An uncut scene keeps the decoder's own masks; otherwise they are the instances."""
