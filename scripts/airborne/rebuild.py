@@ -9,9 +9,8 @@ and OUT/airborne.ckpt, which belongs in stratformer/checkpoint/shipped/.
 from __future__ import annotations
 
 import argparse
+import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import laspy
@@ -19,14 +18,20 @@ import numpy as np
 import torch
 from relief import spread
 from scenes import choose_survey, generated_scene, real_scene
-from surveys import ANYTHING, SINGLE_RETURN, Scene, Survey, read_surveys
+from surveys import ANYTHING, BUILDING, OTHER, SINGLE_RETURN, Scene, Survey, read_surveys
 from terrain_training import train_terrain
 
 from stratformer._files import atomic_path
+from stratformer.checkpoint.handover import export
 from stratformer.data.features.terrain.network import KINDS
+from stratformer.training import train
 
 _CODES = (1, 2, 5, 6, 7)  # of KINDS
 _PARTIAL = 200  # A point of several possible classes has this code plus their bits.
+_CREDIT = (
+    "Trained on data of IGN (Licence Ouverte 2.0), Actueel Hoogtebestand Nederland (CC BY 4.0 or freer), NEON (CC0) "
+    "and Natural Resources Canada (Open Government Licence - Canada). Keep this credit."
+)
 
 
 def main() -> None:
@@ -52,29 +57,33 @@ def main() -> None:
 
     sets = {bits: [name for index, name in enumerate(KINDS) if bits >> index & 1] for bits in range(1, ANYTHING)}
     partial_codes = ",".join(f"{_PARTIAL + bits}:[{','.join(names)}]" for bits, names in sets.items() if len(names) > 1)
-    command = [sys.executable, "-m", "stratformer"]
     settings = [
         *("experiment=airborne", f"data.root={out / 'scenes'}", f"data.cache_dir={out / 'cache'}", "logger=csv"),
         f"data.recode=[{{codes:{{{partial_codes}}}}}]",
-        f"data.features.0='terrain:{out / 'weights.ckpt'}'",
+        f"data.features.0={json.dumps(f'terrain:{out}/weights.ckpt', ensure_ascii=False)}",
         *(f"run_dir={out / 'run'}", "checkpoint_every_steps=500", "validation.report=last"),
         f"resume={(out / 'run/checkpoints/last.ckpt').exists()}",
     ]
-    subprocess.run([*command, "train", *settings, *options.overrides], check=True)
-    subprocess.run(
-        [*command, "export", out / "run/checkpoints/last.ckpt", "-o", out / "airborne.ckpt", "--overwrite"], check=True
-    )
+    train([*settings, *options.overrides])
+
+    checkpoint = export(out / "run/checkpoints/last.ckpt", out / "airborne.ckpt", overwrite=True)
+    checkpoint.trained_on = [survey.content_hash for survey in surveys]  # so that `evaluate` knows the originals
+    checkpoint.run["licence"] = _CREDIT
+    checkpoint.save(out / "airborne.ckpt")
 
 
 def make_scene(surveys: list[Survey], number: int) -> Scene:
     """Mostly dense and real, where the transformer has most to add to the terrain network."""
     rng = np.random.default_rng([3, number])
-    density = spread(rng, *[(0.18, 1.2), (1.2, 8), (8, 45)][rng.choice(3, p=[0.22, 0.2, 0.58])])
+    density = spread(rng, *[(0.18, 1.2), (1.2, 8), (8, 60)][rng.choice(3, p=[0.22, 0.2, 0.58])])
+    survey = choose_survey(rng, surveys, density, favour_towns=True)
+    density = min(density, max(1.2, 1.2 * survey.density))
     side = 155 * density**-0.27
     if rng.random() < 0.13:
         return generated_scene(rng, side, density)
-    survey = choose_survey(rng, surveys, density, favour_towns=True)
     scene = real_scene(rng, survey, side, density, change=rng.choice([0.25, 1]))
+    if survey.name == "fr_campus":  # Parts of its facades are labelled other.
+        scene.kinds[(scene.kinds == OTHER) & (scene.height > 3)] |= BUILDING
     if rng.random() < 0.3:
         scene.returns[:] = SINGLE_RETURN
     return scene

@@ -10,6 +10,7 @@ import laspy
 import numpy as np
 from scipy import ndimage
 
+from stratformer.data.content import ContentHash
 from stratformer.data.features.terrain.network import KINDS
 
 OTHER, GROUND, VEGETATION, BUILDING, NOISE = (np.uint8(1 << index) for index in range(len(KINDS)))
@@ -56,6 +57,7 @@ class Survey:
     points: Scene
     size: tuple[float, float]
     density: float
+    content_hash: str
 
 
 def read_surveys(data: Path) -> list[Survey]:
@@ -86,7 +88,10 @@ def _read(path: Path, meaning: str) -> Survey:
     kinds[unlabelled & (height > 1.0)] = OTHER | VEGETATION | (0 if "vegetation" in meaning else BUILDING)
     returns = (16 * np.asarray(file.number_of_returns) + np.asarray(file.return_number))[rows].astype(np.uint8)
     area = 25 * len(np.unique(x // 5 * 4096 + y // 5))
-    return Survey(path.stem, Scene(x, y, terrain, height, kinds, returns), (x.max(), y.max()), len(x) / area)
+    content = ContentHash()
+    content.add(file.xyz)
+    points = Scene(x, y, terrain, height, kinds, returns)
+    return Survey(path.stem, points, (x.max(), y.max()), len(x) / area, content.digest)
 
 
 def nearest_level(x: np.ndarray, y: np.ndarray, z: np.ndarray, chosen: np.ndarray) -> np.ndarray:
