@@ -62,6 +62,7 @@ def main() -> None:
         f"data.recode=[{{codes:{{{partial_codes}}}}}]",
         f"data.features.0={json.dumps(f'terrain:{out}/weights.ckpt', ensure_ascii=False)}",
         *(f"run_dir={out / 'run'}", "checkpoint_every_steps=500", "validation.report=last"),
+        "optimizer._target_=muon.MuonAndAdam",
         f"resume={(out / 'run/checkpoints/last.ckpt').exists()}",
     ]
     train([*settings, *options.overrides])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from muon import Muon
 from relief import spread
 from scenes import choose_survey, generated_scene, real_scene
 from scipy import ndimage
@@ -63,32 +64,13 @@ def _loss(logits: Tensor, kinds: Tensor, weights: Tensor) -> Tensor:
     return (losses * weights).sum() / (_BATCH * _CROP**2)
 
 
-class _Muon(torch.optim.Optimizer):
-    """Momentum with orthogonalised updates (Jordan et al., 2024). torch's own takes no convolutions."""
-
-    def __init__(self, parameters: list[Tensor], lr: float, weight_decay: float) -> None:
-        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        (group,) = self.param_groups
-        for weight in group["params"]:
-            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight)).lerp_(weight.grad, 0.07)
-            update = weight.grad.lerp(momentum, 0.93).flatten(1)
-            update /= update.norm() + 1e-12
-            for _ in range(5):
-                gram = update @ update.T
-                update = 3.4445 * update + (-4.775 * gram + 2.0315 * gram @ gram) @ update
-            weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.view(weight.shape), alpha=group["lr"])
-
-
 def train_terrain(surveys: list[Survey], steps: int, state_file: Path) -> network.TerrainNetwork:
     torch.manual_seed(0)
     model = network.TerrainNetwork().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     hidden = {name: p for name, p in model.named_parameters() if p.ndim == 4 and len(p) != 3 * len(network.KINDS)}
     others = [p for name, p in model.named_parameters() if name not in hidden]
     rates = (0.015, 0.006)
-    optimisers = [_Muon(list(hidden.values()), rates[0], 0.03), torch.optim.AdamW(others, rates[1], weight_decay=0.0)]
+    optimisers = [Muon(list(hidden.values()), rates[0], 0.03), torch.optim.AdamW(others, rates[1], weight_decay=0.0)]
     parts, done = [model, *optimisers], 0
     if state_file.exists():
         done, states = torch.load(state_file)
