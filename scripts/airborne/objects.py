@@ -8,8 +8,8 @@ from relief import spread, turned, waves
 from surveys import BUILDING, GROUND, NOISE, OTHER, SINGLE_RETURN, VEGETATION, Scene
 
 
-def add_buildings(rng: Generator, scene: Scene, side: float, houses: int, halls: int) -> None:
-    """The scene's points must be sorted by x."""
+def add_buildings(rng: Generator, scene: Scene, side: float, houses: int, halls: int, clear: bool = False) -> None:
+    """The scene's points must be sorted by x. With `clear`, no tree or house is left to stand out of a hall's roof."""
     street = rng.uniform(0, 7)
     for index in range(houses + halls):
         is_hall = index >= houses
@@ -18,15 +18,22 @@ def add_buildings(rng: Generator, scene: Scene, side: float, houses: int, halls:
         eaves = spread(rng, 3.5, 22) if is_hall else spread(rng, 2.3, 4 * width)
         angle = street + rng.integers(2) * np.pi / 2 if rng.random() < 0.7 else rng.uniform(0, 7)
         centre = rng.uniform(0, side, 2)
-        for _ in range(rng.choice([1, 1, 2, 3])):
-            _add_wing(rng, scene, centre.tolist(), angle, length, width, eaves)
+        for wing in range(rng.choice([1, 1, 2, 3])):
+            _add_wing(rng, scene, centre.tolist(), angle, length, width, eaves, clear and is_hall and not wing)
             centre, angle = centre + rng.uniform(-1, 1, 2) * (length + width) / 2, angle + np.pi / 2
             length, width = length * rng.uniform(0.5, 1), width * rng.uniform(0.5, 1)
             eaves = max(2.3, eaves * rng.uniform(0.5, 1.3))
 
 
 def _add_wing(
-    rng: Generator, scene: Scene, centre: list[float], angle: float, length: float, width: float, eaves: float
+    rng: Generator,
+    scene: Scene,
+    centre: list[float],
+    angle: float,
+    length: float,
+    width: float,
+    eaves: float,
+    clear: bool,
 ) -> None:
     """`length` and `width` are measured from the centre."""
     reach = float(np.hypot(length, width))
@@ -54,6 +61,7 @@ def _add_wing(
     on_wall = inward < rng.uniform(-0.1, 0.25)
     height[on_wall] *= rng.uniform(0.05, 1, on_wall.sum())
     hit = (height > scene.height[rows]) | ((scene.kinds[rows] != BUILDING) & (scene.returns[rows] % 16 > 1))
+    hit |= clear
     rows = rows[hit]
     scene.height[rows], scene.kinds[rows], scene.returns[rows] = height[hit], BUILDING, SINGLE_RETURN
 
@@ -89,6 +97,15 @@ def add_vehicles(rng: Generator, scene: Scene) -> None:
     parked = chance < 0.3 * waves(rng, scene, 70, 3)
     rows = np.flatnonzero(parked & (np.abs(u) < 1.8 + length) & (np.abs(v) < 0.9) & (scene.kinds == GROUND))
     scene.height[rows], scene.kinds[rows] = (1.3 + height[rows] ** 4 * 1.5) * (1 - 0.3 * (np.abs(u[rows]) > 1.2)), OTHER
+
+
+def add_row(rng: Generator, scene: Scene, side: float) -> None:
+    """Something long and narrow that is no embankment: a train, a wall or a clipped hedge."""
+    u, v = turned(rng, scene, side)
+    is_open = (scene.kinds & GROUND) > 0
+    rows = np.flatnonzero(is_open & (np.abs(u) < spread(rng, 20, 150)) & (np.abs(v) < rng.uniform(0.5, 2.2)))
+    scene.height[rows] = rng.uniform(1.5, 4.5) + rng.normal(0, spread(rng, 0.03, 0.3), len(rows))
+    scene.kinds[rows] = OTHER | VEGETATION | BUILDING
 
 
 def with_outliers(rng: Generator, scene: Scene, density: float) -> Scene:

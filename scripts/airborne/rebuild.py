@@ -38,7 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--terrain-steps", type=int, default=9000)
+    parser.add_argument("--terrain-steps", type=int, nargs=2, default=[9000, 1750], help="of its two courses")
     parser.add_argument("--scenes", type=int, default=320, help="how many the transformer trains on")
     parser.add_argument("overrides", nargs="*", help="for `stratformer train`")
     options = parser.parse_intermixed_args()
@@ -46,7 +46,7 @@ def main() -> None:
     (out / "scenes/train").mkdir(parents=True, exist_ok=True)
 
     if not (out / "weights.ckpt").exists():
-        network = train_terrain(surveys, options.terrain_steps, out / "terrain_state.pt")
+        network = train_terrain(surveys, *options.terrain_steps, out / "terrain_state.pt")
         with atomic_path(out / "weights.ckpt") as partial:
             torch.save(dict(network.state_dict()), partial)
 

@@ -38,13 +38,15 @@ def add_hills(rng: Generator, scene: Scene, side: float, steepness: float) -> No
         scene.terrain += field * (steepness * wavelength / 6 * rng.uniform(0, 1) ** (1 if wavelength > 30 else 2))
 
 
-def add_breaks(rng: Generator, scene: Scene, side: float, count: int) -> None:
+def add_breaks(rng: Generator, scene: Scene, side: float, count: int, districts: int = 0) -> None:
     """Cliffs, terraces, quarries and earthworks. A building is lifted whole, since none is cut by a cliff."""
     lift = np.zeros(len(scene), np.float32)
     for _ in range(count):
         lift += (_cliff, _terraces, _quarry, _earthwork, _earthwork, _platform, _platform)[rng.integers(7)](
             rng, scene, side
         )
+    for _ in range(districts):
+        lift += _district(rng, scene, side)
     scene.terrain += lift
     built = np.flatnonzero(scene.kinds == BUILDING)
     if len(built):
@@ -108,6 +110,14 @@ def _earthwork(rng: Generator, scene: Scene, side: float) -> np.ndarray:
         on = np.flatnonzero(deck > 0.4)
         scene.height[on], scene.kinds[on], scene.returns[on] = deck[on], OTHER, SINGLE_RETURN
     return lift
+
+
+def _district(rng: Generator, scene: Scene, side: float) -> np.ndarray:
+    """A part of a town on another level, behind one or two straight retaining walls."""
+    u, v = turned(rng, scene, side)
+    inside = u if rng.random() < 0.5 else np.minimum(u, v)
+    height = spread(rng, 1.2, 9) * (1 + (v * rng.normal(0, 0.006)).clip(-1, 0.5))
+    return _ramp(inside, spread(rng, 0.2, 3)) * height * float(rng.choice([-1, 1, 1]))
 
 
 def _platform(rng: Generator, scene: Scene, side: float) -> np.ndarray:

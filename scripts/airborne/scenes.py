@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 from numpy.random import Generator
-from objects import add_buildings, add_plants, add_vehicles, with_outliers
+from objects import add_buildings, add_plants, add_row, add_vehicles, with_outliers
 from relief import add_breaks, add_hills, spread, turned, waves
 from surveys import GROUND, NOISE, SINGLE_RETURN, Scene, Survey
 
@@ -65,6 +65,24 @@ def generated_scene(rng: Generator, side: float, density: float) -> Scene:
         if rng.random() < 0.6:
             add_plants(rng, scene, tallest, rng.uniform(-0.2, 0.4 if is_town else 1.1))
     scene.returns[:] = SINGLE_RETURN
+    return _as_surveyed(rng, scene, side, density, 1)
+
+
+def stepped_town(rng: Generator, survey: Survey, side: float, density: float) -> Scene:
+    """Raised ground beside halls, which look alike but for what stands on them."""
+    scene = _window(rng, survey, side, density)
+    if len(scene) < 100:
+        return generated_scene(rng, side, density)
+    scene = scene.take(np.argsort(scene.x))
+    if rng.random() < 0.7:
+        add_hills(rng, scene, side, spread(rng, 0.02, 0.5))
+    add_breaks(rng, scene, side, rng.integers(3), districts=rng.integers(1, 2 + side // 50))
+    for _ in range(rng.integers(3)):
+        add_row(rng, scene, side)
+    add_buildings(rng, scene, side, int(side**2 / spread(rng, 700, 10000)), rng.choice([0, 1, 1, 2, 3]), clear=True)
+    if rng.random() < 0.35:  # a strip that was not flown
+        flown = np.abs(turned(rng, scene, side)[0]) > rng.uniform(0.03, 0.15) * side
+        scene = scene.take(flown)
     return _as_surveyed(rng, scene, side, density, 1)
 
 

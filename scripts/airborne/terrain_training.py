@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from muon import Muon
 from relief import spread
-from scenes import choose_survey, generated_scene, real_scene
+from scenes import choose_survey, generated_scene, real_scene, stepped_town
 from scipy import ndimage
 from surveys import GROUND, NOISE, OTHER, VEGETATION, Survey, nearest_level
 from torch import Tensor
@@ -21,6 +21,7 @@ _CROP, _BATCH = 96, 6
 _POOL = 128  # Crops come from the latest so many scenes.
 _STEPS_PER_SCENE = 2
 _SAVE_EVERY = 250
+_SECOND_COURSE = 1_000_000  # the number of its first scene
 
 
 def make_raster(surveys: list[Survey], number: int) -> tuple[Tensor, ...]:
@@ -28,7 +29,9 @@ def make_raster(surveys: list[Survey], number: int) -> tuple[Tensor, ...]:
     rng = np.random.default_rng([1, number])
     density = spread(rng, 0.17, 1.5) if rng.random() < 0.66 else spread(rng, 1.5, 22)
     side = 320 if density < 0.4 else 224 if density < 1.2 else 176 if density < 3.5 else 128 if density < 9 else _CROP
-    if rng.random() < 0.42:
+    if number >= _SECOND_COURSE and rng.random() < 0.62:
+        scene = stepped_town(rng, choose_survey(rng, surveys, density), side - 0.5, density)
+    elif rng.random() < 0.42:
         scene = generated_scene(rng, side - 0.5, density)
     else:
         scene = real_scene(rng, choose_survey(rng, surveys, density), side - 0.5, density)
@@ -64,7 +67,9 @@ def _loss(logits: Tensor, kinds: Tensor, weights: Tensor) -> Tensor:
     return (losses * weights).sum() / (_BATCH * _CROP**2)
 
 
-def train_terrain(surveys: list[Survey], steps: int, state_file: Path) -> network.TerrainNetwork:
+def train_terrain(surveys: list[Survey], first: int, second: int, state_file: Path) -> network.TerrainNetwork:
+    """Two courses of so many steps. The second, at a lower rate, is mostly of towns built on several levels."""
+    steps = first + second
     torch.manual_seed(0)
     model = network.TerrainNetwork().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     hidden = {name: p for name, p in model.named_parameters() if p.ndim == 4 and len(p) != 3 * len(network.KINDS)}
@@ -79,9 +84,10 @@ def train_terrain(surveys: list[Survey], steps: int, state_file: Path) -> networ
     raster = functools.lru_cache(2 * _POOL)(functools.partial(make_raster, surveys))
     recent = []
     for step in range(done, steps):
-        rng, newest = np.random.default_rng([2, step]), step // _STEPS_PER_SCENE + _POOL // 4
+        at, length, oldest, peak = (step, first, 0, 1) if step < first else (step - first, second, _SECOND_COURSE, 0.4)
+        rng, newest = np.random.default_rng([2, step]), oldest + at // _STEPS_PER_SCENE + _POOL // 4
         crops = []
-        for number in rng.integers(max(0, newest - _POOL), newest, _BATCH).tolist():
+        for number in rng.integers(max(oldest, newest - _POOL), newest, _BATCH).tolist():
             x, y = rng.integers(-16, raster(number)[0].shape[-1] - _CROP + 17, 2).clip(
                 0, raster(number)[0].shape[-1] - _CROP
             )
@@ -98,7 +104,7 @@ def train_terrain(surveys: list[Survey], steps: int, state_file: Path) -> networ
         (0.5 * guess + answer).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for optimiser, rate in zip(optimisers, rates, strict=True):
-            optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 50, 1, (1 - step / steps) / 0.65)
+            optimiser.param_groups[0]["lr"] = rate * peak * min((at + 1) / 50, 1, (1 - at / length) / 0.65)
             optimiser.step()
         recent.append([guess.item(), answer.item()])
         if (step + 1) % _SAVE_EVERY == 0 or step + 1 == steps:
