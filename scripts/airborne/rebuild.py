@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import laspy
@@ -23,9 +24,11 @@ from terrain_training import train_terrain
 
 from stratformer._files import atomic_path
 from stratformer.checkpoint.handover import export
+from stratformer.data.features.terrain import Terrain
 from stratformer.data.features.terrain.network import KINDS
 from stratformer.training import train
 
+_COURSES = ("first_course.ckpt", "second_course.ckpt")
 _CODES = (1, 2, 5, 6, 7)  # of KINDS
 _PARTIAL = 200  # A point of several possible classes has this code plus their bits.
 _CREDIT = (
@@ -45,10 +48,12 @@ def main() -> None:
     out, surveys = options.out.resolve(), read_surveys(options.data)
     (out / "scenes/train").mkdir(parents=True, exist_ok=True)
 
-    if not (out / "weights.ckpt").exists():
-        network = train_terrain(surveys, *options.terrain_steps, out / "terrain_state.pt")
-        with atomic_path(out / "weights.ckpt") as partial:
-            torch.save(dict(network.state_dict()), partial)
+    first, second = options.terrain_steps
+    for name, steps in zip(_COURSES, (0, second), strict=True):
+        if not (out / name).exists():
+            network = train_terrain(surveys, first, steps, out / "terrain_state.pt")
+            with atomic_path(out / name) as partial:
+                torch.save(dict(network.state_dict()), partial)
 
     for number in range(options.scenes):
         if not (path := out / f"scenes/train/{number:03}.laz").exists():
@@ -60,15 +65,28 @@ def main() -> None:
     settings = [
         *("experiment=airborne", f"data.root={out / 'scenes'}", f"data.cache_dir={out / 'cache'}", "logger=csv"),
         f"data.recode=[{{codes:{{{partial_codes}}}}}]",
-        f"data.features.0={json.dumps(f'terrain:{out}/weights.ckpt', ensure_ascii=False)}",
+        f"data.features.0={{kind:terrain,face_odds:1,weights:{json.dumps(str(out / _COURSES[1]), ensure_ascii=False)}}}",
         *(f"run_dir={out / 'run'}", "checkpoint_every_steps=500", "validation.report=last"),
         "optimizer._target_=muon.MuonAndAdam",
         f"resume={(out / 'run/checkpoints/last.ckpt').exists()}",
     ]
     train([*settings, *options.overrides])
+    assemble(out, [survey.content_hash for survey in surveys])
 
+
+def assemble(out: Path, trained_on: list[str]) -> None:
+    """Ships the mean of the courses' weights: the first takes terraces for halls, and the second plateaus."""
+    first, second = (Terrain(str(out / name)).state_dict() for name in _COURSES)
+    terrain = {name: (first[name] + second[name]) / 2 for name in first}
+    torch.save(terrain, out / "weights.ckpt")
     checkpoint = export(out / "run/checkpoints/last.ckpt", out / "airborne.ckpt", overwrite=True)
-    checkpoint.trained_on = [survey.content_hash for survey in surveys]  # so that `evaluate` knows the originals
+    checkpoint.preprocessing = replace(
+        checkpoint.preprocessing,
+        features=("terrain", *checkpoint.preprocessing.features[1:]),
+        weights={f"0.{name}": tensor for name, tensor in terrain.items()},
+    )
+    checkpoint.scores = {}  # They were those of another terrain.
+    checkpoint.trained_on = trained_on  # the surveys, not their changed copies, so that `evaluate` knows them
     checkpoint.run["licence"] = _CREDIT
     checkpoint.save(out / "airborne.ckpt")
 

@@ -17,8 +17,9 @@ from stratformer.data.features.base import Feature, Lookup
 from stratformer.data.features.terrain.cells import MOST_COUNTED
 from stratformer.data.features.terrain.network import TerrainNetwork
 from stratformer.data.features.terrain.sheets import MARGIN, Sheets
+from stratformer.data.features.terrain.surface import Judge
 from stratformer.errors import InputError
-from stratformer.settings import Count, settings
+from stratformer.settings import Count, Positive, settings
 
 SHIPPED_WEIGHTS = Path(__file__).with_name("weights.ckpt")
 _STRATA = (-0.5, 0.145, 0.305)  # metres: they part outliers, the ground, grass and the rest
@@ -31,10 +32,12 @@ class Terrain(Feature):
     Args:
         weights: a file with the `state_dict` of a `TerrainNetwork`; by default that of the `airborne` model.
         views: how many turned copies of the raster vote.
+        face_odds: the most by which an unbroken surface shifts a cell's odds of ground against roof; 1 for none.
     """
 
     weights: str | None = None
     views: Annotated[Count, Field(le=4)] = 2
+    face_odds: Annotated[Positive, Field(ge=1)] = 30.0
 
     channels: ClassVar[int] = 13
     coarse_strata: ClassVar[tuple[int, ...]] = (1,)
@@ -42,7 +45,7 @@ class Terrain(Feature):
     paths: ClassVar[tuple[str, ...]] = ("weights",)
 
     def fit(self, pieces: Iterable[np.ndarray], anchor: np.ndarray) -> Lookup:
-        return Sheets(self._network, pieces, anchor, self.views)
+        return Sheets(Judge(self._network, self.views, self.face_odds), pieces, anchor)
 
     def reach(self, voxel_size: float) -> float:
         return MARGIN

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from stratformer.data.features.terrain import cells
-from stratformer.data.features.terrain.network import KINDS, STRIDE, TerrainNetwork
-from stratformer.data.features.terrain.surface import describe_cells
+from stratformer.data.features.terrain.network import KINDS, STRIDE
+from stratformer.data.features.terrain.surface import Judge, describe_cells
 
 COLUMNS = ("height", "below_top", "count", "slope", *KINDS)
 MARGIN = 80  # metres, like the side
@@ -28,10 +28,9 @@ class Sheets:
 
     Args:
         anchor: a corner of the grid. With the scene's minimum, results do not depend on the origin.
-        views: how many turned copies of a sheet vote, from 1 to 4.
     """
 
-    def __init__(self, network: TerrainNetwork, pieces: Iterable[np.ndarray], anchor: np.ndarray, views: int) -> None:
+    def __init__(self, judge: Judge, pieces: Iterable[np.ndarray], anchor: np.ndarray) -> None:
         self._anchor = anchor
         self._file, self._lock = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY), threading.Lock()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -46,7 +45,7 @@ class Sheets:
         keys = {place: np.concatenate(parts.pop(place)) for place in list(parts)}
         for place in keys:
             self._starts[place] = self._file.tell()
-            for array in _describe_sheet(network, keys, place, views):
+            for array in _describe_sheet(judge, keys, place):
                 np.save(self._file, array)
 
     def __call__(self, xyz: np.ndarray) -> np.ndarray:
@@ -78,9 +77,7 @@ class Sheets:
             yield (int(places[0, rows[0]]), int(places[1, rows[0]])), rows, local.take(rows, axis=1)
 
 
-def _describe_sheet(
-    network: TerrainNetwork, keys: dict[_Place, np.ndarray], place: _Place, views: int
-) -> tuple[np.ndarray, np.ndarray]:
+def _describe_sheet(judge: Judge, keys: dict[_Place, np.ndarray], place: _Place) -> tuple[np.ndarray, np.ndarray]:
     """The numbers of a sheet's occupied cells, and their records."""
     parts = []
     for east, north in itertools.product((-1, 0, 1), repeat=2):
@@ -95,7 +92,7 @@ def _describe_sheet(
     raster, _ = cells.rasterise(cells.moved(seen, -west, -south), (np.ptp(column) + STRIDE, np.ptp(row) + STRIDE))
     column, row = np.indices(raster.counts.shape) + np.array([west - _SIDE, south - _SIDE])[:, None, None]
     own = (raster.counts > 0) & (np.minimum(column, row) >= 0) & (np.maximum(column, row) < _SIDE)
-    return (column * _SIDE + row)[own].astype(np.int32), describe_cells(network, raster, own, views)
+    return (column * _SIDE + row)[own].astype(np.int32), describe_cells(judge, raster, own)
 
 
 def _describe_points(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch.nn import functional
 
 from stratformer.data.features.terrain.cells import Cells, distinct
 from stratformer.data.features.terrain.evidence import evidence
+from stratformer.data.features.terrain.faces import agree_on_faces
 from stratformer.data.features.terrain.network import GROUND, KINDS, TerrainNetwork
 
 # What is kept of an occupied cell. Its terrain is a plane, cut off at the heights of the points that are surely ground.
@@ -22,9 +25,24 @@ CELL = np.dtype(
 _COARSER_WEIGHT = 1 / 40  # of the ground within twice the distance
 
 
-def describe_cells(network: TerrainNetwork, cells: Cells, wanted: np.ndarray, views: int) -> np.ndarray:
+class Judge(NamedTuple):
+    """The network, how many turned copies of a raster vote, and how far a face can overrule a cell."""
+
+    network: TerrainNetwork
+    views: int
+    face_odds: float
+
+    def beliefs(self, cells: Cells) -> np.ndarray:
+        """Probabilities [3 candidates, KINDS, X, Y]."""
+        votes = np.mean([_beliefs(self.network, cells, turns) for turns in (0, 2, 1, 3)[: self.views]], axis=0)
+        if self.face_odds > 1:
+            agree_on_faces(cells, votes, self.face_odds)
+        return votes
+
+
+def describe_cells(judge: Judge, cells: Cells, wanted: np.ndarray) -> np.ndarray:
     """A `CELL` record for each cell of the mask `wanted`, which must all be occupied."""
-    beliefs = sum(_beliefs(network, cells, turns) for turns in (0, 2, 1, 3)[:views]) / np.float32(views)
+    beliefs = judge.beliefs(cells)
     # Where candidates are the same point, only the lowest of them was trained.
     for candidate in (1, 2):
         beliefs[candidate] = np.where(distinct(cells.counts)[candidate], beliefs[candidate], beliefs[0])
@@ -45,7 +63,7 @@ def describe_cells(network: TerrainNetwork, cells: Cells, wanted: np.ndarray, vi
 
 
 def _beliefs(network: TerrainNetwork, cells: Cells, turns: int) -> np.ndarray:
-    """Probabilities [3, KINDS, X, Y], as the network sees them after so many quarter turns."""
+    """The network's probabilities for the raster after so many quarter turns, turned back."""
     counts, points = (np.rot90(raster, turns, axes=(-2, -1)).copy() for raster in cells)
     for _ in range(turns):
         points[:, 0], points[:, 1] = -points[:, 1], points[:, 0].copy()
