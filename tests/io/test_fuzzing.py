@@ -10,6 +10,8 @@ from stratformer.io import write_cloud
 from tests.io.clouds import survey_cloud
 
 FINDINGS = {
+    "a remark after the header.csv": b"x,y,z,5 # \r\n",
+    "the only row is a damaged mark.csv": b";mkr,x,y,z,note,label\n#1,1.5,3\xff\xff,6,007,2\n",
     "a title settles the comma.csv": b"4 5 6.5 a b c d\n3 2,549 6\n",
     "no row is a point.csv": b'X;Y;Z;note\n1/5 2,5;3;a;b"\n4;\xff\xff;6;c\n',
 }

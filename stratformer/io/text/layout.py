@@ -29,7 +29,8 @@ def detect_layout(sample: Sequence[Line], given: Sequence[str] | None) -> Layout
     if layout.header:
         after = [line for line in content if line[0] > layout.header_line]
         rows = [line for line in after if _is_row(line[1], layout)]
-        if len(after) > 1 and not rows:
+        numbers = (layout.count_numbers(text) for number, text in sample if number > layout.header_line)
+        if not rows and (len(after) > 1 or max(numbers, default=0) >= 3):  # damaged, rather than empty
             return replace(layout, width=0)
         layout = replace(layout, first_line=rows[0][0] if rows else sample[-1][0] + 1)
     else:

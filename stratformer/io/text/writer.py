@@ -129,6 +129,8 @@ class _Editor:
             return _header(self._names, self._separator, self._suffix) + end
         separator = layout.header_separator
         stop = max(stop for start, stop in Layout(separator).spans(typed) if typed[start:stop].strip(' "'))
+        if separator != " " and typed[stop:].strip(f'{separator} "'):  # a remark would become part of the last name
+            return _header(self._names, separator, self._suffix) + end
         return separator.join([typed[:stop], *map(_name, self._new_names)]) + typed[stop:] + end
 
     def new_header(self, first_row: str) -> str:
