@@ -70,10 +70,10 @@ class DemoDataset(SceneDataset):
         return [_Room(_SPLITS.index(split), number, self._density) for number in range(self._rooms[split])]
 
     def held_out_splits(self) -> list[str]:
-        return (self._folder or super()).held_out_splits()
+        return self._folder.held_out_splits() if self._folder else ["val"]
 
     def settled(self) -> Mapping[str, Any]:
-        return (self._folder or super()).settled()
+        return self._folder.settled() if self._folder else {}
 
     def write(self, folder: str | Path, overwrite: bool = False) -> None:
         """Writes ``folder/<split>/room_<number>.ply`` with the fields red, green, blue, label and instance."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import field, fields, replace
@@ -13,21 +14,13 @@ from pydantic import BeforeValidator, Field
 
 from stratformer.data.classes import ClassMap, Codes
 from stratformer.data.features.base import Feature, Lookup, build_feature, without_paths
-from stratformer.data.features.stored import lacking
 from stratformer.data.fields import describe_fields, scalar_field, whole_numbers
-from stratformer.data.frames import (
-    METRES_PER_UNIT,
-    Glimpse,
-    find_side,
-    is_flat,
-    require_map_coordinates,
-    rotation_to_z,
-    unit_factors,
-)
+from stratformer.data.frames import METRES_PER_UNIT, rotation_to_z, unit_factors
 from stratformer.data.points import Points
 from stratformer.data.samples import Sample
+from stratformer.data.soundness import SceneCheck
+from stratformer.data.voxels import choose_points
 from stratformer.errors import InputError
-from stratformer.ops.spatial.voxels import voxel_sample
 from stratformer.settings import Positive, require, settings
 from stratformer.slots import plain
 from stratformer.structures.cloud import PointCloud
@@ -36,8 +29,6 @@ from stratformer.structures.cloud import PointCloud
 # Moving the lines by this fraction of a voxel, and rounding to the next, makes results independent of the origin.
 _GRID_SHIFT = 1 / 997
 _RESOLUTION = 2.0**-16
-_NEAR_CENTRE = np.array([0.5031, 0.4957, 0.5013])  # off the centre, so that points of a regular grid do not tie
-_FEWEST_BLANK_POINTS = 10
 
 
 @settings("data")
@@ -140,27 +131,13 @@ class Preprocessing:
         Args:
             upright_like: the training data's statistics, beside which the scene must not lie on its side.
         """
-        rows, usable, glimpse = 0, 0, Glimpse()
-        blank = {name: feature for name, feature in self.stored_features.items() if feature.fields}
-        zero = {name: feature for name, feature in blank.items() if name in ("colour", "intensity")}
+        rows, check = 0, SceneCheck(self, source)
         for chunk in chunks:
             points = self.select(chunk, source, classes, rows)
-            rows, usable = rows + len(chunk), usable + len(points)
-            glimpse.add(points.xyz)
-            zero = {name: feature for name, feature in zero.items() if not points.attributes[name].any()}
-            if not usable:
-                blank = {name: part for name, part in blank.items() if np.isnan(part.read(chunk, source)).all()}
+            rows += len(chunk)
+            check.add(points, chunk)
             yield points, chunk
-        # LAS has colour and intensity whether or not anything filled them in.
-        if rows >= _FEWEST_BLANK_POINTS and (
-            unfilled := zero if usable >= _FEWEST_BLANK_POINTS else {} if usable else blank
-        ):
-            name, feature = next(iter(unfilled.items()))
-            raise lacking(feature, name, f"here it is {'zero' if usable else 'missing'} at every point", source)
-        require_map_coordinates(glimpse.xyz / (self.scale or 1), source)
-        usual = upright_like and upright_like.get("extent")
-        if usual and is_flat(usual) and (side := find_side(glimpse.xyz)) and side.is_plain(usual):
-            raise side.refusal(source, self.rotation)
+        check.conclude(upright_like)
 
     def select(self, cloud: PointCloud, source: str, classes: ClassMap | None = None, first_row: int = 0) -> Points:
         """Returns the usable points, in the model's frame, of a cloud or of a chunk that starts at `first_row`.
@@ -225,8 +202,8 @@ class Preprocessing:
         if measuring := self._having("measure"):
             xyz = points.xyz - self._grid_origin(anchor)
             xyz[:, 2] = self._rounded(points.xyz[:, 2] - anchor[2])
-            for kind in dict.fromkeys(feature.measure_together.__func__ for feature in measuring):  # type: ignore[attr-defined]
-                alike = [feature for feature in measuring if feature.measure_together.__func__ is kind]  # type: ignore[attr-defined]
+            for kind in dict.fromkeys(map(_measurer, measuring)):
+                alike = [feature for feature in measuring if _measurer(feature) is kind]
                 results = alike[0].measure_together(alike, Points(xyz, attributes), self.voxel_size)
                 attributes |= {feature.key: _table(values) for feature, values in zip(alike, results, strict=True)}
         return replace(points, attributes=attributes)
@@ -238,26 +215,11 @@ class Preprocessing:
 
         A voxel is represented by its `pick`-th point (counting round), or by a random one given a generator.
         """
-        priority, position = None, (points.xyz - self._grid_origin(anchor)) / self.voxel_size
-        layers = []
-        for feature in (feature for feature in self._having("strata") if feature.key in points.attributes):
-            layers.append(strata := feature.strata(points.attributes[feature.key]).reshape(-1))
-            position *= np.where(np.isin(np.arange(8), feature.coarse_strata), 0.5, 1).take(strata)[:, None]
-        cells = np.floor(position)
-        if isinstance(pick, np.random.Generator):
-            priority = pick.random(len(points))
-        elif self.voxel_point == "central":
-            position -= cells
-            position -= _NEAR_CENTRE
-            priority = np.einsum("ij,ij->i", position, position)
-        for strata in layers:  # Each stratum gets a layer of cells of its own.
-            cells[:, 2] = 8 * cells[:, 2] + strata
-        rows, voxel_of_point = voxel_sample(cells, 1.0, np.zeros(3), priority)
-        if not isinstance(pick, np.random.Generator) and pick:
-            counts = np.bincount(voxel_of_point)
-            order = np.lexsort([voxel_of_point] if priority is None else [priority, voxel_of_point])
-            rows = order[np.cumsum(counts) - counts + pick % counts]
-        return rows, voxel_of_point
+        layered = [
+            (part, points.attributes[part.key]) for part in self._having("strata") if part.key in points.attributes
+        ]
+        position = (points.xyz - self._grid_origin(anchor)) / self.voxel_size
+        return choose_points(position, layered, self.voxel_point == "central", pick)
 
     def columns(self, xyz: np.ndarray, anchor: np.ndarray) -> np.ndarray:
         """Returns float64 [n, 2], the whole-numbered x and y of each point's voxel."""
@@ -314,6 +276,10 @@ class Preprocessing:
                 f"Name the right one with data.{setting}."
             )
         return name
+
+
+def _measurer(feature: Feature) -> object:
+    return inspect.getattr_static(feature, "measure_together")
 
 
 def _table(values: np.ndarray) -> np.ndarray:

@@ -60,7 +60,7 @@ def overlaps(
     for other in (file for file in theirs if file.is_georeferenced):
         common = (np.minimum(highs, other.high[:2]) - np.maximum(lows, other.low[:2])).clip(min=0).prod(axis=1)
         for row in np.flatnonzero(common > 0.05 * (other.high - other.low)[:2].prod()):
-            shares.setdefault((ours[row], other), 0.0)
+            shares.setdefault((ours[int(row)], other), 0.0)
     for (one, other), share in sorted(shares.items(), key=lambda pair: -pair[1]):
         # Tiles may both hold the points exactly on their border, and a fixed camera always sees the same table.
         width = (np.minimum(one.high, other.high) - np.maximum(one.low, other.low))[:2].min()

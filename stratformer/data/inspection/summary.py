@@ -132,7 +132,7 @@ def summarise(
         for chunk in reader.chunks():
             summary.rows += len(chunk)
             summary.content.add(chunk.xyz)
-            points = chunk.with_xyz(chunk.xyz * factors).select(np.isfinite(chunk.xyz).all(axis=1))
+            points = chunk.with_xyz(chunk.xyz * factors).select(np.flatnonzero(np.isfinite(chunk.xyz).all(axis=1)))
             if len(points):
                 summary.add(points, label_fields, instance_fields)
                 patch.add(points.xyz)

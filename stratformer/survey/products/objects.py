@@ -50,7 +50,7 @@ def join_pieces(parts: Mapping[Path, Mapping[str, Any]]) -> list[SurveyObject]:
             outline = outlines[rows[0]] if len(rows) == 1 else closed(shapely.union_all(outlines[rows]), link)
             height = size[first["up"]] if np.isnan(highs[6]) else highs[6]
             names = list(dict.fromkeys(files[row].name for row in rows))
-            record = np.array(values, OBJECT)[()]
+            record: Any = np.array(values, OBJECT)[()]
             objects.append(
                 SurveyObject(
                     record, first["class"], height, _tidied(outline, link), names, parts[files[rows[0]]]["crs"]

@@ -96,7 +96,8 @@ def _cells(
 ) -> tuple[np.ndarray, Totals, float]:
     """Returns [n, 3] object keys with cells, the totals of each, and the spacing of all points seen from above."""
     cells, totals = np.empty((0, 3), np.int64), Totals(np.empty((0, 2)), np.empty((0, 7)))
-    patches, points = np.empty((0, 3), np.int64), np.empty(0)
+    patches = np.empty((0, 3), np.int64)
+    points: np.ndarray = np.empty(0)
     for chunk, labels in tile.chunks():
         instances = (
             np.where(np.isin(labels, things), chunk.fields["pred_instance"], -1) if things else np.full(len(chunk), -1)

@@ -33,8 +33,8 @@ class Rasters:
         self._cell = cell = cell or max(1, round(1 / tile.metres))
         self._near = max(_NEAR / tile.metres / cell, 1.5)
         self._reach = max(MARGIN / tile.metres / cell, 4)
-        boxes = [(chunk.xyz[:, :2].min(axis=0), chunk.xyz[:, :2].max(axis=0)) for chunk, _ in tile.chunks()]
-        corners = np.concatenate(boxes or [np.zeros((1, 2))]) / cell
+        ends = [end(chunk.xyz[:, :2], axis=0) for chunk, _ in tile.chunks() for end in (np.min, np.max)]
+        corners = np.array(ends or [np.zeros(2)]) / cell
         low = np.floor(corners.min(axis=0))
         size = np.maximum(np.ceil(corners.max(axis=0)) - low, 1)
         margin = math.ceil(min(self._reach if neighbours else 2, 2000))
@@ -60,7 +60,7 @@ class Rasters:
                 cells, within = np.divmod(chunk.xyz[:, :2] / self._cell, 1)
                 cells -= self._first
                 inside = ((cells >= 0) & (cells < self._shape)).all(axis=1)
-                index = np.ravel_multi_index(cells[inside].T.astype(np.int64), self._shape)
+                index = cells[inside].astype(np.int64) @ np.array([self._shape[1], 1])
                 z, labels = chunk.xyz[inside, 2], labels[inside]
                 on_ground, in_crown = np.isin(labels, ground), np.isin(labels, vegetation)
                 np.maximum.at(self._top, index, z)
