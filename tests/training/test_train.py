@@ -12,7 +12,6 @@ import yaml
 from stratformer.checkpoint.format import Checkpoint
 from stratformer.cli.main import main
 from stratformer.data.demo import DemoDataset
-from stratformer.evaluation.scores import Evaluation
 from stratformer.training.run.folder import RunFolder
 from tests.training.runs import SEMANTIC, TINY, Watch, load, metrics, same_weights, train, with_callback
 
@@ -97,17 +96,30 @@ def test_paths_are_literal_and_an_experiment_file_may_lie_anywhere(rooms, tmp_pa
     assert "mIoU" in printed.out and "attention backend" in printed.err and "\r" not in printed.err
 
 
+class StepsTaken:
+    """An error that grows with training."""
+
+    names, higher_is_better = ("steps",), False
+
+    def __init__(self, classes):
+        pass
+
+    def count(self, scene):
+        return {"steps": len(Watch.steps)}
+
+    def scores(self, totals):
+        return totals
+
+
 @pytest.mark.parametrize(("report", "step"), [("best", 1), ("last", 3)])
-def test_metrics_describe_the_reported_checkpoint(tmp_path, monkeypatch, report, step):
-    scores = Evaluation.scores
-    monkeypatch.setattr(Evaluation, "scores", lambda self: {**scores(self), "miou": 1 / len(Watch.steps)})
-    assert (
-        train(tmp_path, *SEMANTIC, "validation.every_steps=1", f"validation.report={report}", *with_callback("Watch"))
-        == 0
-    )
+def test_metrics_describe_the_reported_checkpoint(tmp_path, report, step):
+    chosen = [f"+evaluation.metrics.mine._target_={__name__}.StepsTaken", "validation.monitor=steps"]
+    chosen += ["validation.every_steps=1", f"validation.report={report}"]
+    assert train(tmp_path, *SEMANTIC, *chosen, *with_callback("Watch")) == 0
+    assert load(tmp_path, report)["stratformer"]["scores"]["steps"] == step
     assert load(tmp_path, report)["global_step"] == step and load(tmp_path, "last")["global_step"] == 3
     assert (tmp_path / "checkpoints/best.ckpt").exists() == (report == "best")
-    assert metrics(tmp_path)["miou"] == 1 / step and metrics(tmp_path)["checkpoint"].endswith(f"{report}.ckpt")
+    assert metrics(tmp_path)["steps"] == step and metrics(tmp_path)["checkpoint"].endswith(f"{report}.ckpt")
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path, monkeypatch, capsys):

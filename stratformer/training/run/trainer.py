@@ -132,10 +132,10 @@ def build_callbacks(config: Config, checkpoints: Path) -> list[Callback]:
 
 def _placement(loop: LoopSettings) -> dict[str, Any]:
     launch, chosen = launched(), loop.devices if isinstance(loop.devices, list) else None
+    device = torch.device("cuda" if on_gpu(loop) else "cpu")
     if launch.world_size == 1:
         return {"accelerator": loop.accelerator, "devices": chosen or 1}
-    device = torch.device("cpu")
-    if on_gpu(loop):
+    if device.type == "cuda":
         device = torch.device("cuda", chosen[launch.local_rank] if chosen else launch.gpu(torch.cuda.device_count()))
     # A rank without instances may leave a head unused. The search also keeps DDP's buckets fixed, and with them the
     # order of its sums, which resuming bit for bit needs. Of the devices, a rank uses and may see only its own.
