@@ -50,10 +50,10 @@ CARDS = {
 }
 
 
-def problem(dtype: torch.dtype, width: int, queries: int, heads: int, bins: int = 0) -> Problem:
-    """Groups of about `queries` queries. Only shapes and types matter here."""
+def problem(dtype: torch.dtype, width: int, queries: int, heads: int, bins: int = 0, groups: int = 0) -> Problem:
+    """Groups of about `queries` queries, or so few `groups` that their keys are split. Only shapes and types matter here."""
     q, k, v = torch.empty(POINTS, 3, heads, width, dtype=dtype).unbind(1)
-    offsets = torch.arange(POINTS // queries + 1)
+    offsets = torch.arange((groups or POINTS // queries) + 1)
     fields: dict[str, Any] = dict.fromkeys(Problem._fields)
     fields.update(q=q, k=k, v=v, query_offsets=offsets, key_offsets=offsets, causal=False, dropout=0.0)
     fields.update(scale=0.25, position_offset=0.32, inverse_step=100.0)
@@ -89,7 +89,7 @@ def convolve(dtype: torch.dtype, width: int) -> None:
 
 SHAPES: dict[str, Callable[[torch.dtype, int], None]] = {
     "windows": lambda *form: attend(problem(*form, queries=18, heads=3, bins=64)),
-    "decoder": lambda *form: attend(masked(problem(*form, queries=100, heads=8))),
+    "decoder": lambda *form: attend(masked(problem(*form, queries=100, heads=8, groups=1))),
     "patches": lambda *form: attend(problem(*form, queries=1024, heads=2)),
     "pairs": lambda *form: attend(with_every_keyword(problem(*form, queries=1, heads=1, bins=9), True)),
     "sequence": lambda *form: attend(with_every_keyword(problem(*form, queries=128, heads=8), False)),

@@ -95,6 +95,7 @@ CASES = {
     "windows": Case(),
     "windows with tables": Case(tables=TABLES, bins=64),
     "windows with every keyword": Case(tables=TABLES, width=5, value_width=19, **_EVERY_KEYWORD),
+    "more groups than programs": Case(((1, 2), (0, 1), (2, 0), (0, 0)) * 2 + ((5, 9),), tables=TABLES),
     "query table": Case(**_ONE_WINDOW, tables=("query_table",), scale=-0.7),
     "key table": Case(**_ONE_WINDOW, tables=("key_table",), bins=1),
     "value table": Case(**_ONE_WINDOW, tables=("value_table",), bins=80),

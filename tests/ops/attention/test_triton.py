@@ -48,7 +48,8 @@ def test_work_lists_cover_every_group_within_their_bounds(seed, monkeypatch):
     made = plan.Plan(problem_of(queries.tolist(), keys.tolist()), plan.TileShape(queries=4, keys=8, warps=1))
     spans = (keys / made.work.span).ceil().long()
     items = (queries / 4).ceil().long() * spans
-    for work, expected in [(made.work, items), (made.split_work(), items * (spans > 1))]:
+    assert made.splits or spans.max() <= 1
+    for work, expected in [(made.work, items), *([(made.split_work(), items * (spans > 1))] if made.splits else [])]:
         assert work.used == expected.sum() <= work.size
         assert torch.equal(work.groups[: work.used], torch.repeat_interleave(expected))
 

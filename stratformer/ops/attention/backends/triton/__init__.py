@@ -21,7 +21,15 @@ from stratformer.ops.attention.backends.triton.backward_kernels import (
     backward_kernel,
 )
 from stratformer.ops.attention.backends.triton.forward_kernels import forward_kernel, merge_kernel
-from stratformer.ops.attention.backends.triton.plan import Plan, padded, resident_programs, row_tile, table_tile
+from stratformer.ops.attention.backends.triton.plan import (
+    Plan,
+    TileShape,
+    WorkList,
+    padded,
+    resident_programs,
+    row_tile,
+    table_tile,
+)
 from stratformer.ops.attention.backends.triton.table_kernels import table_kernel
 
 
@@ -34,15 +42,15 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
         return out.to(dtype), lse
 
     plan = Plan(problem, row_tile(problem))
-    split = plan.split_work()
-    state = (split.size, heads, plan.shape.queries)
+    split = plan.split_work() if plan.splits else None
+    state = (1 if split is None else split.size, heads, plan.shape.queries)
     weighted = lse.new_empty((*state, padded(value_width)))
-    partials = Partials(split.starts, lse.new_empty(state), lse.new_empty(state), weighted)
+    partials = Partials((split or plan.work).starts, lse.new_empty(state), lse.new_empty(state), weighted)
     a, c = kernel_arguments(problem), kernel_constants(problem, plan.shape)
     for kernel, work in ((forward_kernel, plan.work), (merge_kernel, split)):
-        launching.launch(
-            kernel, (work.size * heads,), a, c, work, partials, out, lse, like=q, num_warps=plan.shape.warps
-        )
+        if work is not None:
+            grid = (work.size * heads,)
+            launching.launch(kernel, grid, a, c, work, partials, out, lse, like=q, num_warps=plan.shape.warps)
     return out.to(dtype), lse
 
 
@@ -58,20 +66,24 @@ def backward(
     out, grad_out = out.to(problem.q.dtype), grad_out.to(problem.q.dtype)
     saved = Saved(strided(out), strided(grad_out), lse.contiguous(), grad_lse.contiguous())
     a = kernel_arguments(problem)
-    _row_gradients(problem, a, saved, gradients)
-    if problem.num_bins:
-        _table_gradients(problem, a, saved, gradients)
-
-
-def _row_gradients(problem: Problem, a: Arguments, saved: Saved, gradients: Gradients) -> None:
     plan = Plan(problem, row_tile(problem))
+    _row_gradients(problem, plan, a, saved, gradients)
+    if problem.num_bins:
+        shape = table_tile(problem)
+        work = plan.work if shape.queries == plan.shape.queries else Plan(problem, shape).work
+        _table_gradients(problem, shape, work, a, saved, gradients)
+
+
+def _row_gradients(problem: Problem, plan: Plan, a: Arguments, saved: Saved, gradients: Gradients) -> None:
     common = a, kernel_constants(problem, plan.shape), plan.work, saved
     heads = problem.q.shape[1]
     grad_bias = None if gradients.bias is None else gradients.bias.new_zeros((len(gradients.bias), heads))
     targets = gradients.q, gradients.k, gradients.v
 
     def zeros(dtype: torch.dtype) -> list[Tensor]:
-        return [target.new_zeros(target.shape, dtype=dtype) for target in targets]
+        sizes = [-(-target.numel() // 4) * 4 for target in targets]  # Each starts on 16 bytes, as Triton prefers.
+        parts = problem.q.new_zeros(sum(sizes), dtype=dtype).split(sizes)
+        return [part[: target.numel()].view(target.shape) for part, target in zip(parts, targets, strict=True)]
 
     def add_to(sums: list[Sum]) -> None:
         grid = (plan.work.size * heads,)
@@ -93,20 +105,19 @@ def _row_gradients(problem: Problem, a: Arguments, saved: Saved, gradients: Grad
         gradients.bias.copy_(grad_bias.sum_to_size(gradients.bias.shape))
 
 
-def _table_gradients(problem: Problem, a: Arguments, saved: Saved, gradients: Gradients) -> None:
-    plan = Plan(problem, table_tile(problem))
-    common = a, kernel_constants(problem, plan.shape), plan.work, saved
+def _table_gradients(
+    problem: Problem, shape: TileShape, work: WorkList, a: Arguments, saved: Saved, gradients: Gradients
+) -> None:
+    common = a, kernel_constants(problem, shape), work, saved
     heads, bins = problem.q.shape[1], problem.num_bins
-    bin_blocks = triton.cdiv(bins, plan.shape.bins)
-    shares = min(plan.work.size, max(1, resident_programs(problem.q.device) // (heads * bin_blocks)))
+    bin_blocks = triton.cdiv(bins, shape.bins)
+    shares = min(work.size, max(1, resident_programs(problem.q.device) // (heads * bin_blocks)))
     targets = gradients.query_table, gradients.key_table, gradients.value_table
     sums = [None if table is None else table.new_empty((shares, heads, 3, bins, table.shape[2])) for table in targets]
-    launching.launch(
-        table_kernel, (heads, bin_blocks, shares), *common, *sums, like=problem.q, num_warps=plan.shape.warps
-    )
+    launching.launch(table_kernel, (heads, bin_blocks, shares), *common, *sums, like=problem.q, num_warps=shape.warps)
     for target, by_share in zip(targets, sums, strict=True):
         if target is not None and by_share is not None:
-            target.copy_(by_share.sum(0).permute(2, 0, 3, 1))
+            torch.sum(by_share, 0, out=target.permute(1, 3, 0, 2))
 
 
 def _is_empty(problem: Problem) -> bool:

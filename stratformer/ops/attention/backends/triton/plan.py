@@ -87,21 +87,26 @@ class Plan:
         self._target = max(1, resident_programs(problem.q.device) // problem.q.shape[1])
         key_counts = problem.key_offsets.diff()
         tiles = _ceil_div(problem.query_offsets.diff(), shape.queries)
+        queries = _listed_queries(problem)
+        most_tiles = min(queries, queries // shape.queries + len(key_counts))
+        self.splits = len(key_counts) < self._target
+        if not self.splits:  # The groups alone fill the device, so one span holds all keys.
+            self._span = problem.key_offsets[-1].clone()
+            self.work = self._work_list(tiles * key_counts.sign(), most_tiles)
+            return
         even_share = _ceil_div((tiles * key_counts).sum(), self._target * shape.keys) * shape.keys
         self._span = even_share.clamp_min(MIN_SPAN)
         self._spans = _ceil_div(key_counts, self._span)
         self._items = tiles * self._spans
         # Items = sum of tiles x ceil(keys / span), which is at most all tiles + (sum of tiles x keys) / span.
-        queries = _listed_queries(problem)
-        most_tiles = min(queries, queries // shape.queries + len(key_counts))
         self.work = self._work_list(self._items, most_tiles + self._target)
 
     def split_work(self) -> WorkList:
-        """The items of groups with several spans. Their ceil(keys / span) is below 2 x keys / span."""
+        """With `splits`: the items of groups with several spans. Their ceil(keys / span) is below 2 x keys / span."""
         return self._work_list(self._items * (self._spans > 1), 2 * self._target)
 
     def _work_list(self, items: Tensor, most: int) -> WorkList:
-        size = -(-most // 16) * 16  # Triton compiles once more for integers that are not multiples of 16.
+        size = -(-max(most, 1) // 16) * 16  # Triton compiles once more for integers that are not multiples of 16.
         ends = items.cumsum(0)
         groups = torch.searchsorted(ends, torch.arange(size, device=ends.device), right=True)
         return WorkList(groups, ends - items, ends[-1].clone(), self._span, size)
