@@ -14,10 +14,9 @@ dependencies:
   - pytorch_scatter
   - numpy>=1.26
   - scipy>=1.11
-  - lightning>=2.5
+  - lightning>=2.6
   - torchmetrics>=1.4
   - hydra-core>=1.3,<1.4
-  - wandb>=0.19
   - laspy>=2.5
   - lazrs-python
   - filelock>=3.12
