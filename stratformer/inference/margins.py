@@ -25,7 +25,8 @@ class Ground:
 
     def __init__(self, cell: float) -> None:
         self.cell = cell
-        self.lowest, self.counts = np.zeros((0, 3)), np.zeros(0)
+        self.lowest: np.ndarray = np.zeros((0, 3))
+        self.counts: np.ndarray = np.zeros(0)
 
     def add(self, xyz: np.ndarray, counts: np.ndarray | None = None) -> None:
         """Add points, each of which may stand for several."""

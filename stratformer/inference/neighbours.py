@@ -27,7 +27,7 @@ class Footprint(NamedTuple):
     """A file's number of points, and a box (x, y, x, y) that meets the box of every file that they may touch."""
 
     points: int
-    box: tuple[float, ...] | None
+    box: tuple[float, float, float, float] | None
 
 
 class Neighbours:

@@ -61,7 +61,7 @@ class Predictor:
 
     def __init__(
         self,
-        checkpoint: PathLike,
+        checkpoint: str | Path,
         *,
         device: str | torch.device = "auto",
         protocol: str = "single",

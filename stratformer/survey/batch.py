@@ -8,33 +8,30 @@ import sys
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from stratformer._files import PathLike, check_folder
 from stratformer.checkpoint.format import checkpoint_hash
 from stratformer.checkpoint.shipped import NAMES
-from stratformer.errors import InputError
-from stratformer.inference.labelled_copy import FileOptions, check_destination, is_same_file
+from stratformer.inference.labelled_copy import FileOptions
 from stratformer.inference.predictor import Predictor, points_bar
 from stratformer.launch import launched
 from stratformer.settings import require
 from stratformer.survey import jobs
 from stratformer.survey.deliveries import check_products, deliver, described
-from stratformer.survey.footprints import Place, PlaceStore, touching
+from stratformer.survey.footprints import Place, PlaceStore
 from stratformer.survey.jobs import Job, Outcome, Request
-from stratformer.survey.paths import check_adjacent_are_kept, find_inputs, plan_outputs
+from stratformer.survey.planning import check_outputs, find_files, find_places, with_neighbours
 from stratformer.survey.plans import Plan
 from stratformer.survey.products import Products
-from stratformer.survey.records import digest, identity, relative
+from stratformer.survey.records import digest, relative
 from stratformer.survey.workers import Workers, check_dask, start_workers
-
-_MOST_GROUPS, _LARGEST_GROUP = 64, 256  # of files that are measured in one task
 
 
 def predict_files(
-    checkpoint: PathLike,
+    checkpoint: str | Path,
     inputs: PathLike | Sequence[PathLike],
     output: PathLike,
     *,
@@ -63,16 +60,15 @@ def predict_files(
     require(devices == 1 or not scheduler, "A cluster has its own workers: give either --devices or --scheduler.")
     require(launch.world_size == 1 or not scheduler, "With --scheduler, start one process, not a launcher's ranks.")
 
-    def spelt(path: PathLike) -> str:  # The workers of a cluster started in other folders.
-        return os.path.join(os.getcwd(), os.path.expanduser(path)) if scheduler else os.fspath(path)
+    def spelt(path: Path) -> Path:  # The workers of a cluster started in other folders.
+        return path.absolute() if scheduler else path
 
-    if settings.get("objects"):
-        settings["objects"] = spelt(os.path.expanduser(settings["objects"]))
     options, products = _take(FileOptions, settings), _take(Products, settings)
     advice = "Products need all labels first. Make them afterwards with --skip-finished, or use --devices."
     require(launch.world_size == 1 or not products, advice)
-    arguments, output = [spelt(path) for path in _several(inputs)], Path(spelt(os.path.expanduser(output)))
-    outputs, lenders, problems = _find_files(arguments, output, [spelt(path) for path in _several(adjacent)], options)
+    arguments, output = _several(inputs), spelt(Path(output).expanduser())
+    outputs, lenders, problems = find_files(arguments, output, _several(adjacent), options)
+    outputs, lenders = {spelt(source): path for source, path in outputs.items()}, list(map(spelt, lenders))
     folder = output.parent if any(output not in path.parents for path in outputs.values()) else output
     for parent in dict.fromkeys([folder, *(path.parent for path in outputs.values())]):
         check_folder(parent)
@@ -80,7 +76,8 @@ def predict_files(
     if on_dask := devices > 1 or bool(scheduler):
         check_dask()
     model = checkpoint_hash(checkpoint)
-    predictor = Predictor(checkpoint, **settings | ({"device": "cpu"} if on_dask else {}))
+    here: dict[str, Any] = {**settings, "device": "cpu"} if on_dask else settings  # The GPUs are the workers'.
+    predictor = Predictor(checkpoint, **here)
     shipped = isinstance(checkpoint, str) and checkpoint in NAMES
     request = Request(
         str(checkpoint) if shipped else os.path.join(os.getcwd(), checkpoint),
@@ -95,7 +92,7 @@ def predict_files(
         (os.getcwd(), *sys.path[:1]) if settings.get("allow_import") else (),
     )
     share = [Job(*pair) for pair in list(outputs.items())[launch.rank :: launch.world_size]]
-    share, refusals = _check_outputs(request, share)
+    share, refusals = check_outputs(request, share)
     if products:
         check_products(request, predictor, share)
     outcomes: list[Outcome] = []
@@ -121,13 +118,12 @@ def predict_files(
     needed = [plan.save(folder), *([] if shipped else [Path(request.checkpoint)])]
     needed += [*{path.parent: path for path in names if path.exists()}.values()][:100]
     with start_workers(request, predictor, devices, scheduler, needed) as workers:
-        store = PlaceStore(folder, names, digest([request.recipe[key] for key in ("model", "scale", "up", "columns")]))
-        trouble = (
-            _measure(workers, store, list(names), launch.rank / launch.world_size, progress) if len(names) > 1 else {}
-        )
+        frame = digest([request.recipe[key] for key in ("model", "scale", "up", "columns")])
+        store, start = PlaceStore(folder, names, frame), launch.rank / launch.world_size
+        trouble = find_places(workers, store, list(names), start, progress) if len(names) > 1 else {}
         for path in filter(trouble.get, lenders):
             warnings.warn(f"No margin is borrowed from {path}. {trouble[path]}", stacklevel=2)
-        share, plan = _with_neighbours(share, plan, store.places, names)
+        share, plan = with_neighbours(share, plan, store.places, names)
         plan.save(folder)
         for outcome in _label(workers, request, share, store.places, trouble, progress):
             announce(outcome)
@@ -144,83 +140,8 @@ def _take(kind: Any, settings: dict[str, Any]) -> Any:
     return kind(**{key.name: settings.pop(key.name) for key in fields(kind) if key.name in settings})
 
 
-def _several(paths: PathLike | Sequence[PathLike]) -> Sequence[PathLike]:
-    return [paths] if isinstance(paths, (str, os.PathLike)) else paths
-
-
-def _find_files(
-    arguments: list[str], output: Path, adjacent: list[str], options: FileOptions
-) -> tuple[dict[Path, Path], list[Path], list[str]]:
-    """Each input's output, the other files that may lend margins, and what was wrong with arguments."""
-    names, problems = find_inputs(arguments, output, options.columns)
-    require(bool(names), " ".join(problems) or "There is no input.")
-    lenders, missing = find_inputs(adjacent, output, options.columns)
-    require(not missing, f"--adjacent {' '.join(missing)}")
-    outputs = plan_outputs(names, output, one_input=len(names) + len(problems) == 1)
-    check_adjacent_are_kept(outputs, lenders, options.columns)
-    own = {os.path.realpath(path) for pair in outputs.items() for path in pair} if lenders else set()
-    return outputs, [path for path in lenders if os.path.realpath(path) not in own], problems
-
-
-def _check_outputs(request: Request, share: list[Job]) -> tuple[list[Job], list[Outcome]]:
-    """The jobs that may run, and the others. Unless a run is being continued, one existing output stops them all."""
-    allowed, refused = [], []
-    for job in share:
-        in_place = is_same_file(job.source, job.output)
-        try:
-            if in_place or job.output.is_dir():
-                check_destination(job.source, job.output, True, request.overwrite_input)
-            for path in (job.output, *request.products.files(job.output)):
-                jobs.check_replaceable(request, job, path)
-            allowed.append(job)
-        except InputError as error:
-            if not request.skip_finished and (request.overwrite_input or not in_place):
-                raise
-            refused.append(Outcome(job.source, job.output, "failed", error=str(error)))
-    return allowed, refused
-
-
-def _measure(workers: Workers, store: PlaceStore, paths: list[Path], start: float, shown: bool) -> dict[Path, Any]:
-    """Fill the store, from the fraction `start` of the paths on. Returns why the others have no place."""
-    first, size = int(start * len(paths)), min(len(paths) // _MOST_GROUPS + 1, _LARGEST_GROUP)
-    paths, trouble = [*paths[first:], *paths[:first]], {}
-
-    def groups(paths: list[Path], size: int) -> Iterator[list[Path]]:
-        for index in range(0, len(paths), size):
-            store.refresh()
-            if group := [path for path in paths[index : index + size] if path not in store.places]:
-                yield group
-
-    with points_bar("Finding neighbours", len(paths), shown, unit=" files") as bar:
-        while paths:
-            suspects = []
-            for group, places in workers.map(jobs.measure, groups(paths, size), lambda *_: None):
-                if isinstance(places, Exception) and len(group) > 1:
-                    suspects += group
-                    continue
-                places = dict.fromkeys(group, places) if isinstance(places, Exception) else places
-                store.add({path: place for path, place in places.items() if isinstance(place, Place)})
-                trouble |= {path: place for path, place in places.items() if not isinstance(place, Place)}
-                bar.update(len(store.places) + len(trouble) - bar.n)
-            paths, size = suspects, 1
-    return trouble
-
-
-def _with_neighbours(
-    share: list[Job], plan: Plan, places: dict[Path, Place], names: dict[Path, str]
-) -> tuple[list[Job], Plan]:
-    near = {path: others for path, others in touching(places).items() if others}
-    identities = {path: identity(path, places[path].content) for path in near}
-    share = [
-        replace(
-            job,
-            neighbours={path: identities[path] for path in near.get(job.source, ())},
-            content=places[job.source].content if job.source in places else None,
-        )
-        for job in share
-    ]
-    neighbours = {names[path]: [names[other] for other in others] for path, others in near.items()}
-    return share, replace(plan, neighbours=neighbours, contents={names[path]: places[path].content for path in near})
+def _several(paths: PathLike | Sequence[PathLike]) -> list[str]:
+    return list(map(os.fspath, [paths] if isinstance(paths, (str, os.PathLike)) else paths))
 
 
 def _label(
@@ -245,7 +166,7 @@ def _label(
 
         def advance(job: Job, done: int, total: int) -> None:
             if total:
-                bar.total += total - totals[job.source]
+                bar.total = (bar.total or 0) + total - totals[job.source]
                 bar.update(done - counted[job.source])
                 totals[job.source], counted[job.source] = total, done
 

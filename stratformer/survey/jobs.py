@@ -142,7 +142,7 @@ def _write_output(request: Request, predictor: Predictor, job: Job, report: Prog
     content = Fingerprint.of(source, job.content)
     if is_same_file(source, output):
         content = Fingerprint(identity(source, content))
-    origin = {"source": relative(source, folder), "input": content, "run": request.run}
+    origin: dict[str, Any] = {"source": relative(source, folder), "input": content, "run": request.run}
     written = []
 
     def claim(partial: Path) -> None:

@@ -14,9 +14,11 @@ from stratformer.errors import InputError
 from stratformer.io import READABLE_SUFFIXES, WRITABLE_SUFFIXES, open_cloud, output_name
 from stratformer.survey.records import Record, located
 
+Columns = str | Sequence[str] | None
+
 
 def find_inputs(
-    arguments: Sequence[str], outside: Path | None = None, columns: str | None = None
+    arguments: Sequence[str], outside: Path | None = None, columns: Columns = None
 ) -> tuple[dict[Path, Path], list[str]]:
     """Expand folders and patterns, as not every shell does.
 
@@ -76,7 +78,7 @@ def plan_outputs(names: dict[Path, Path], output: Path, one_input: bool) -> dict
     return outputs
 
 
-def check_adjacent_are_kept(outputs: dict[Path, Path], adjacent: Iterable[Path], columns: str | None) -> None:
+def check_adjacent_are_kept(outputs: dict[Path, Path], adjacent: Iterable[Path], columns: Columns) -> None:
     """Files that lend a margin are inputs too, unless an earlier run wrote them."""
     lenders = {_real(path) for path in adjacent}
     for source, destination in outputs.items():
@@ -96,7 +98,7 @@ def distinct_names(names: dict[Path, Path]) -> dict[Path, Path]:
     return {path: absolute.relative_to(common) for path, absolute in paths.items()}
 
 
-def _files_at(path: Path, outside: Path | None, columns: str | None, problems: list[str]) -> dict[Path, Path]:
+def _files_at(path: Path, outside: Path | None, columns: Columns, problems: list[str]) -> dict[Path, Path]:
     if not path.is_dir():
         return {path: Path(path.name)}
     files, others = files_below(path)
@@ -124,12 +126,12 @@ def _is_made_from(inputs: set[Path], path: Path, folder: Path) -> bool:
     return _real(located(str(source), path.parent)) in inputs
 
 
-def _is_output(path: Path, start: Path, folder: Path | None, columns: str | None) -> bool:
+def _is_output(path: Path, start: Path, folder: Path | None, columns: Columns) -> bool:
     """Whether a search from `start` found `path` in the output folder, and it is not one of the user's own scans."""
     return _strays_into(path, start, folder) and not _is_unlabelled_scan(path, columns)
 
 
-def _is_unlabelled_scan(path: Path, columns: str | None) -> bool:
+def _is_unlabelled_scan(path: Path, columns: Columns) -> bool:
     try:
         if Record.of(path).why_not_ours(path) is None:
             return False

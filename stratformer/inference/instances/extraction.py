@@ -88,7 +88,7 @@ def extract_instances(output: PanopticOutput, settings: InstanceSettings | None 
     for b, (start, end) in enumerate(pairwise(output.offsets.tolist())):
         ours = slice(*np.searchsorted(reached, [start, end]))
         centres = None if output.centres is None else _to_host(output.centres[start:end])
-        is_thing = sum(semantic[start:end].T[things])
+        is_thing = semantic[start:end].T[things].sum(axis=0)
         scene = _Scene(xyz[start:end], semantic[start:end], is_thing, centres, reached[ours] - start)
         expected_iou = None if ious is None else ious[b, used[b]]
         probabilities = expit(masks[ours].T[used[b]])

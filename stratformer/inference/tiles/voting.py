@@ -110,7 +110,7 @@ class SceneVotes:
     def _finish_block(self) -> None:
         if (block := self._block) is None:
             return
-        points = np.flatnonzero((block.rows >= 0) & self._block_votes.any(axis=1)[block.voter_of_point])
+        points = np.flatnonzero((block.rows >= 0) & np.asarray(self._block_votes.any(axis=1))[block.voter_of_point])
         votes = self._block_votes.take(block.voter_of_point[points], axis=0)
         self._spool.append_by_page(records(row=block.rows[points], votes=votes))
         self._block, self._block_votes = None, self._block_votes[:0].copy()
