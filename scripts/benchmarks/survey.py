@@ -27,7 +27,8 @@ def seams(checkpoint: str, tile: Path, folder: Path) -> None:
     for index in range(4):
         las[quarter == index].write(folder / "in" / f"{index}.laz")
     predict_files(checkpoint, tile, folder / "whole.laz")
-    predict_files(checkpoint, folder / "in", folder / "together")
+    with timed(f"{len(las.points):,} points in four files"):
+        predict_files(checkpoint, folder / "in", folder / "together")
     for index in range(4):
         predict_files(checkpoint, folder / "in" / f"{index}.laz", folder / "alone")
     whole = laspy.read(folder / "whole.laz").pred_label[np.argsort(quarter, kind="stable")]

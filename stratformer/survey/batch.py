@@ -14,7 +14,7 @@ from typing import Any
 
 from stratformer._files import PathLike, check_folder
 from stratformer.checkpoint.format import checkpoint_hash
-from stratformer.checkpoint.shipped import NAMES
+from stratformer.checkpoint.shipped import NAMES, locate_checkpoint
 from stratformer.inference.labelled_copy import FileOptions
 from stratformer.inference.predictor import Predictor, points_bar
 from stratformer.launch import launched
@@ -75,7 +75,8 @@ def predict_files(
     devices = min(devices, len(outputs)) if launch.world_size == 1 else 1
     if on_dask := devices > 1 or bool(scheduler):
         check_dask()
-    model = checkpoint_hash(checkpoint)
+    # Hashed first: if a training replaces the file in between, outputs are stale and never wrongly finished.
+    model = checkpoint_hash(checkpoint) if locate_checkpoint(checkpoint).is_file() else None
     here: dict[str, Any] = {**settings, "device": "cpu"} if on_dask else settings  # The GPUs are the workers'.
     predictor = Predictor(checkpoint, **here)
     shipped = isinstance(checkpoint, str) and checkpoint in NAMES
