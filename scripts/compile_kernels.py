@@ -51,7 +51,7 @@ CARDS = {
 
 
 def problem(dtype: torch.dtype, width: int, queries: int, heads: int, bins: int = 0, groups: int = 0) -> Problem:
-    """Groups of about `queries` queries, or so few `groups` that their keys are split. Only shapes and types matter here."""
+    """Groups of about `queries` queries, or so few `groups` that their keys are split."""
     q, k, v = torch.empty(POINTS, 3, heads, width, dtype=dtype).unbind(1)
     offsets = torch.arange((groups or POINTS // queries) + 1)
     fields: dict[str, Any] = dict.fromkeys(Problem._fields)

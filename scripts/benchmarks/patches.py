@@ -41,7 +41,7 @@ def _attention(groups: int, width: int, device: str) -> Comparison:
     offsets = torch.arange(groups + 1) * PATCH
     attend = partial(sparse_attention, pattern=AttentionPattern.from_offsets(offsets, offsets).to(device))
     *qkv, upstream = torch.randn(4, groups * PATCH, HEADS, width, device=device)
-    theirs = F.scaled_dot_product_attention, list(map(heads_first, qkv)), heads_first(upstream)
+    theirs: Method = F.scaled_dot_product_attention, list(map(heads_first, qkv)), heads_first(upstream)
     torch.testing.assert_close(heads_first(attend(*qkv)), theirs[0](*theirs[1]), atol=1e-3, rtol=1e-3)
     return _timed(f"{groups} patches, heads of {width}", "SDPA", (attend, qkv, upstream), theirs)
 
