@@ -38,7 +38,7 @@ class Spy(TorchFunctionMode):
 
 
 class Watched(SegmentationModule):
-    steps, validations = [], []  # noqa: RUF012
+    steps, validations = [], []
 
     def optimizer_step(self, *arguments):
         with Spy() as spy:
