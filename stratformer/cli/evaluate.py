@@ -84,9 +84,11 @@ def _evaluate(
         results, comparison = run(paths, settings, overrides, partial(_report, logger), scratch if reuse else None)
     if comparison and launched().rank == 0:
         print(f"{comparison.summary()}\nWrote {folder / 'comparison.html'} and comparison.csv")
-    metrics = results[-1].metrics
     if scratch:
-        write_text(scratch / f"{folder.name:0>9}.json", json.dumps(metrics))
+        for number, result in enumerate(results):
+            row = {**result.metrics, "scenes": {}, "details": {"overrides": [result.name, *overrides]}}
+            write_text(scratch / f"{folder.name:0>9}-{number:09}.json", json.dumps(row))
+    metrics = results[-1].metrics
     monitor = monitor or ("object_f1" if "object_f1" in metrics else "miou")
     require(monitor in results[-1].evaluation.names, f"monitor={monitor} is none of {results[-1].evaluation.names}.")
     return metrics[monitor]
