@@ -103,7 +103,9 @@ def _feature_colours(reader: CloudReader, options: argparse.Namespace) -> Colour
 
     require(bool(options.checkpoint), "--feature-colours needs the model whose features to show. Add --checkpoint.")
     predictor = Predictor(options.checkpoint, allow_import=options.allow_import, up=options.up, progress=True)
-    return Colouring("Features", "rgb", principal_colours(predictor.predict(reader.read(), features=True).features))
+    features = predictor.predict(reader.read(), features=True).features
+    assert features is not None
+    return Colouring("Features", "rgb", principal_colours(features))
 
 
 def _settings_of(checkpoint: str, allow_import: bool) -> dict[str, Any]:

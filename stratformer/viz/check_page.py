@@ -62,7 +62,7 @@ def write_check_page(
     counts = ", ".join(f"{count:,} {state}" for state, count in states.most_common())
     summary = f"{len(tiles):,} tile{'s' * (len(tiles) != 1)} ({counts}), {sum(totals.values()):,} labelled points"
     atlas, side, note = shaded_tiles(tiles)
-    survey = {
+    survey: dict[str, Any] = {
         "title": folder.resolve().name,
         "summary": summary,
         "classes": [[name, class_colour(code)] for code, name in classes],

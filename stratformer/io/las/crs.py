@@ -22,7 +22,8 @@ def crs_of(header: Header) -> Any:
     texts = (data.partition(b"\0")[0].strip(b"' \r\n") for data in [*header.find(WKT), *header.find((b"liblas", 2112))])
     sources: list[tuple[Any, ...]] = [(_from_wkt, text) for text in texts if text]
     keys = [(_from_keys, data, b"".join(header.find(_DOUBLES)[:1])) for data in header.find(_KEYS)[:1]]
-    found, problem = [], None
+    found: list[Any] = []
+    problem = None
     for parse, *data in sources + keys if header["encoding"] & CRS_IS_WKT else keys + sources:
         try:
             found += filter(None, [parse(*data)])

@@ -115,7 +115,7 @@ def encode(fields: Mapping[str, np.ndarray], no_data: Mapping[str, Any]) -> Iter
                 raise InputError(f"LAS needs field names of at most 32 bytes, other than X, Y, Z. Rename {name!r}.")
             count, code = part.shape[1] if part.ndim == 2 else 1, f"<{part.dtype.kind}{part.dtype.itemsize}"
             declared = np.resize(no_data.get(name, []), count if name in no_data else 0)
-            blank = records.cast(declared, f"<{part.dtype.kind}8").tobytes()
+            blank = records.cast(declared, np.dtype(f"<{part.dtype.kind}8")).tobytes()
             kind = _TYPES.index(code) + 1 + 10 * (count - 1)
             descriptor = _DESCRIPTOR.pack(kind, _HAS_NO_DATA if blank else 0, stored, blank, b"", b"", b"")
             data = np.ascontiguousarray(part, code).view(np.uint8).reshape(len(part), count * part.dtype.itemsize)
