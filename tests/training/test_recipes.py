@@ -118,7 +118,7 @@ def test_published_settings(experiment, crop, cap, decay, warmup, passes):
     data, optimizer, schedule = config["data"], config["optimizer"], config["schedule"]
     assert (data["crop_points"], data["batch_points"], data["passes"]) == (crop, cap, passes)
     assert (optimizer["lr"], optimizer["block_lr_scale"], optimizer["weight_decay"]) == (0.006, 0.1, decay)
-    assert schedule == {"name": "step", "warmup": warmup, "milestones": [0.6, 0.8], "gamma": 0.1}
+    assert schedule == {"_target_": None, "name": "step", "warmup": warmup, "milestones": [0.6, 0.8], "gamma": 0.1}
     assert config["trainer"]["max_epochs"] == 100 and config["evaluation"]["protocol"] == "voting"
     config["model"]["backbone"]["sparse_key_scale"] = 0
     assert swin == config

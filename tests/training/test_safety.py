@@ -1,6 +1,5 @@
 """Nothing is lost, passed off or leaked under the default settings."""
 
-import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -66,7 +65,7 @@ def test_a_file_that_no_run_wrote_is_not_replaced(tmp_path, capsys, name):
 @pytest.mark.parametrize("run_dir", ["new", "."])
 def test_a_new_run_under_slurm_ignores_an_hpc_checkpoint(parent, tmp_path, monkeypatch, run_dir):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", {**os.environ, "SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job"})
+    monkeypatch.setenv("SLURM_NTASKS", "1")
     shutil.copy(parent / "checkpoints/last.ckpt", "hpc_ckpt_1.ckpt")
     assert train(run_dir, *SEMANTIC, *with_callback("Watch")) == 0
     assert len(Watch.steps) == load(run_dir)["global_step"] == 3
