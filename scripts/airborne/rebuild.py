@@ -62,10 +62,11 @@ def main() -> None:
 
     sets = {bits: [name for index, name in enumerate(KINDS) if bits >> index & 1] for bits in range(1, ANYTHING)}
     partial_codes = ",".join(f"{_PARTIAL + bits}:[{','.join(names)}]" for bits, names in sets.items() if len(names) > 1)
+    weights = json.dumps(str(out / _COURSES[1]), ensure_ascii=False)
     settings = [
         *("experiment=airborne", f"data.root={out / 'scenes'}", f"data.cache_dir={out / 'cache'}", "logger=csv"),
         f"data.recode=[{{codes:{{{partial_codes}}}}}]",
-        f"data.features.0={{kind:terrain,face_odds:1,weights:{json.dumps(str(out / _COURSES[1]), ensure_ascii=False)}}}",
+        f"data.features.0={{kind:terrain,face_odds:1,weights:{weights}}}",
         *(f"run_dir={out / 'run'}", "checkpoint_every_steps=500", "validation.report=last"),
         "optimizer._target_=muon.MuonAndAdam",
         f"resume={(out / 'run/checkpoints/last.ckpt').exists()}",
