@@ -28,6 +28,7 @@ from stratformer.data.features.terrain import Terrain
 from stratformer.data.features.terrain.network import KINDS
 from stratformer.training import train
 
+_LOGIT_OFFSETS = (-0.3, 0.7, 0.0, 0.8, 0.0)  # of KINDS; chosen on the val splits
 _COURSES = ("first_course.ckpt", "second_course.ckpt")
 _CODES = (1, 2, 5, 6, 7)  # of KINDS
 _PARTIAL = 200  # A point of several possible classes has this code plus their bits.
@@ -86,6 +87,7 @@ def assemble(out: Path, trained_on: list[str]) -> None:
         features=("terrain", *checkpoint.preprocessing.features[1:]),
         weights={f"0.{name}": tensor for name, tensor in terrain.items()},
     )
+    checkpoint.model.head[-1].bias.data += torch.tensor(_LOGIT_OFFSETS)
     checkpoint.scores = {}  # They were those of another terrain.
     checkpoint.trained_on = trained_on  # the surveys, not their changed copies, so that `evaluate` knows them
     checkpoint.run["licence"] = _CREDIT
