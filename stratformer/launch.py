@@ -158,7 +158,7 @@ def _collect(answers: list[Any]) -> list[Any]:
     while waiting := [answer for answer in answers if answer not in results]:
         for answer in wait(waiting):
             try:
-                results[answer], trace = answer.recv()  # type: ignore[union-attr]
+                results[answer], trace = answer.recv()  # type: ignore[union-attr, call-arg]
             except EOFError:
                 raise ChildProcessError(
                     f"One of the {len(answers)} processes was killed or crashed. If memory ran out, use fewer devices."

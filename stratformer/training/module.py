@@ -133,9 +133,10 @@ class SegmentationModule(LightningModule):
         with torch.autocast(self.device.type, enabled=False):
             add_scenes(self.evaluation, self.checkpoint, scenes, on_scene=self.on_scene)
 
-    def log(self, *arguments: Any, batch_size: int | None = None, **options: Any) -> None:
+    def log(self, *arguments: Any, **options: Any) -> None:
         """Steps and scenes weigh the same in an epoch's mean. Lightning could find no size in either."""
-        super().log(*arguments, batch_size=batch_size or 1, **options)
+        options["batch_size"] = options.get("batch_size") or 1
+        super().log(*arguments, **options)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(self.checkpoint.to_dict())

@@ -50,7 +50,7 @@ class Run:
     def __init__(self, settings: Settings) -> None:
         self.settings, config = settings, settings.config
         self.trainer: Any = build_trainer(settings)
-        self.writes = not self.trainer.fast_dev_run
+        self.writes = not self.trainer.fast_dev_run  # type: ignore[attr-defined]
         self.folder = RunFolder(settings.run.run_dir or ".")
         if settings.run.run_dir and self.writes:
             self.folder.check(settings.run.resume)

@@ -82,10 +82,13 @@ def build_trainer(settings: Settings, **given: Any) -> Trainer:
     if own_classes(arguments.get("profiler")):
         arguments["profiler"] = build_plugin(arguments["profiler"], "trainer.profiler")
     kinds = {callbacks.Checkpoint: "enable_checkpointing", callbacks.ProgressBar: "enable_progress_bar"}
-    present = {name: any(isinstance(one, kind) for one in given.get("callbacks", ())) for kind, name in kinds.items()}
+    present: dict[str, Any] = {
+        name: any(isinstance(one, kind) for one in given.get("callbacks", ())) for kind, name in kinds.items()
+    }
+    defaults: dict[str, Any] = {"logger": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
     try:
         trainer = Trainer(
-            **{"logger": False, "enable_model_summary": False, "num_sanity_val_steps": 0} | arguments | present | given,
+            **defaults | arguments | present | given,
             **_placement(settings.loop),
             plugins=[_AtomicCheckpointIO(), _Launched()],
             use_distributed_sampler=False,
