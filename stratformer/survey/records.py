@@ -11,7 +11,7 @@ import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -143,7 +143,7 @@ def located(name: str, folder: Path) -> Path:
 
 
 def store(path: Path, content: Any) -> None:
-    write_text(path, json.dumps({"version": VERSION, **asdict(content)}))
+    write_text(path, json.dumps({"version": VERSION, **vars(content)}, default=vars))
 
 
 def load(kind: type[_T], path: Path) -> _T | None:
