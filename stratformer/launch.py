@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
@@ -137,11 +138,9 @@ def _number(name: str, default: int = 0) -> int:
 
 def _agree_on_an_address(launch: Launch) -> None:
     if "RANK" not in os.environ:
-        from lightning.fabric.plugins.environments import SLURMEnvironment
-
         nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST", "")
-        first = SLURMEnvironment.resolve_root_node_address(nodes) if launch.nodes > 1 else "127.0.0.1"
-        os.environ.setdefault("MASTER_ADDR", first)
+        first = re.sub(r"\[(\d+).*?\]", r"\1", nodes).partition(",")[0]  # gpu[03-05,09],cpu1 starts with gpu03
+        os.environ.setdefault("MASTER_ADDR", first if launch.nodes > 1 else "127.0.0.1")
         # Steps that share a machine need a port each.
         port = 15000 + (_number("SLURM_JOB_ID") + 1009 * _number("SLURM_STEP_ID")) % 15000
         os.environ.setdefault("MASTER_PORT", str(port))

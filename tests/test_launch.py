@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from stratformer.errors import InputError
-from stratformer.launch import Launch, cores, launched
+from stratformer.launch import Launch, cores, launched, process_group
 from tests.training.runs import SEMANTIC, load, metrics, process, train
 
 BATCH_SCRIPT = {"SLURM_JOB_ID": "12", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
@@ -110,3 +110,14 @@ def test_srun_inside_salloc_and_plain_variables_train_and_evaluate(tmp_path):
     for run in runs:
         assert load(run)["stratformer"]["run"]["ranks"] == 2
         assert metrics(run / "val")["scenes"] == metrics(run)["scenes"] and len(metrics(run)["scenes"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"), [("gpu[03-05,09],cpu1", "gpu03"), ("a1,a[2-3]", "a1"), ("r[1-2]n[7,8]", "r1n7")]
+)
+def test_ranks_on_several_nodes_meet_at_the_first(under, monkeypatch, nodes, first):
+    under(srun(rank=1, local=0, tasks=2, nodes=2) | {"SLURM_STEP_NODELIST": nodes})
+    monkeypatch.setattr("torch.distributed.init_process_group", lambda *_, **__: None)
+    monkeypatch.setattr("torch.distributed.destroy_process_group", lambda: None)
+    with process_group():
+        assert os.environ["MASTER_ADDR"] == first

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import laspy
 import numpy as np
@@ -95,7 +96,9 @@ def main() -> None:
     parser.add_argument("--tiles", type=int, default=10_000)
     options = parser.parse_args()
     (options.folder / "in").mkdir(parents=True)
-    measure = {"seams": seams, "workers": workers, "planning": partial(planning, count=options.tiles)}[options.what]
+    measure: Any = {"seams": seams, "workers": workers, "planning": partial(planning, count=options.tiles)}[
+        options.what
+    ]
     measure(options.checkpoint, options.tile, options.folder)
 
 

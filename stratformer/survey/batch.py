@@ -142,7 +142,7 @@ def _take(kind: Any, settings: dict[str, Any]) -> Any:
 
 
 def _several(paths: PathLike | Sequence[PathLike]) -> list[str]:
-    return list(map(os.fspath, [paths] if isinstance(paths, (str, os.PathLike)) else paths))
+    return [os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
 
 
 def _label(

@@ -60,7 +60,7 @@ class Command:
         if config_dir is not None:
             require(os.path.isdir(config_dir), f"--config-dir {config_dir} is not a folder.")
             self.folders.append(os.path.abspath(config_dir))
-            search_path.prepend("command-line", f"file://{self.folders[-1]}", SearchPathQuery(provider="schema"))
+            search_path.prepend("command-line", f"limited://{self.folders[-1]}", SearchPathQuery(provider="schema"))
         self._hydra = Hydra(config_name, ConfigLoaderImpl(search_path))
         self._given = dict(map(split_override, overrides))
         self._overrides = [*_NO_HYDRA_FILES, *map(self._for_hydra, overrides)]

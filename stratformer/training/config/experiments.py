@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any, cast
 
 import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -18,6 +21,24 @@ CONFIG_VERSION = 2
 _OF_A_RUN = ("run_dir", "module", "data", "model", "logger")
 _GROUPS = ("data", "model", "logger", "optimizer", "schedule")
 _OF_ANY_OPTIMIZER = ("lr", "block_lr_scale", "weight_decay", "decay_all")
+
+
+class LimitedFolder(FileConfigSource):
+    """A --config-dir, whose files are held to the same limits as an experiment file."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "limited"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        from stratformer.data.yaml_files import load_yaml
+
+        if (path := Path(self.path, self._normalize_file_name(config_path))).is_file():
+            load_yaml(path)
+        return super().load_config(config_path)
+
+
+SourcesRegistry.instance().register(LimitedFolder)
 
 
 def read_experiment(path: Path, overridden: Collection[str]) -> DictConfig:

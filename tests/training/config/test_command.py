@@ -72,3 +72,11 @@ def test_a_group_on_the_command_line_wins_over_a_runs_config(tmp_path):
     assert (config["optimizer"]["kind"], config["optimizer"]["lr"]) == ("sgd", 0.5) and not config.get("logger")
     assert (config["trainer"]["accelerator"], config["trainer"]["max_steps"]) == ("cuda", 150)
     assert config["data"]["root"] == "a${b}"
+
+
+def test_a_file_in_the_config_dir_is_held_to_the_limits(tmp_path):
+    rows = ["a0: &a0 [1, 1]", *(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]" for n in range(1, 40))]
+    (tmp_path / "optimizer").mkdir()
+    (tmp_path / "optimizer" / "vast.yaml").write_text("\n".join(rows))
+    with pytest.raises(InputError, match=r"vast\.yaml expands to more than"):
+        compose("train", ["experiment=demo", "optimizer=vast"], tmp_path)
