@@ -20,19 +20,19 @@ def evidence(cells: Cells) -> Tensor:
     distance, (column, row) = ndimage.distance_transform_edt(cells.counts == 0, return_indices=True)
     low, middle, top = cells.points[:, 2].reshape(3, -1).take(column * cells.counts.shape[1] + row, axis=1)
     # An opening passes beneath whatever is narrower than twice its radius, and a closing above any such pit.
-    narrow = [_opening(low, radius) for radius in (1, 2, 4, 8, 16)]
+    narrow = [opening(low, radius) for radius in (1, 2, 4, 8, 16)]
     without_pits = _closing(middle, 1)
     blocks = _closing(np.minimum.reduce([without_pits[i::_BLOCK, j::_BLOCK] for i, j in np.ndindex(_BLOCK, _BLOCK)]), 1)
-    wide = [_enlarged(_opening(blocks, radius // _BLOCK)) for radius in (8, 16, 32, 64, 96)]
+    wide = [_enlarged(opening(blocks, radius // _BLOCK)) for radius in (8, 16, 32, 64, 96)]
     # A wall makes the surface drop at once from one radius to the next; a hill lets it sink gradually.
     drops = [upper - lower for upper, lower in pairwise([low, *narrow])]
     differences = [
-        *(middle - low, top - low, top - middle, top - _opening(top, 1), _closing(top, 1) - top),
+        *(middle - low, top - low, top - middle, top - opening(top, 1), _closing(top, 1) - top),
         *(low - neighbour for neighbour in _neighbours(low, 1)),
         *(middle - neighbour for neighbour in _neighbours(middle, 2)),
         *(low - surface for surface in (*narrow, wide[0])),
         *(_closing(low, radius) - low for radius in (1, 2, 5)),
-        *(middle - surface for surface in (_opening(without_pits, 2), _opening(without_pits, 4), *wide)),
+        *(middle - surface for surface in (opening(without_pits, 2), opening(without_pits, 4), *wide)),
         *(surface - middle for surface in (without_pits, _closing(middle, 3), _enlarged(_closing(blocks, 3)))),
         *(np.maximum.reduce(drops[:3]), np.maximum.reduce(drops[3:])),
         *(upper - lower for upper, lower in pairwise(wide)),
@@ -47,7 +47,7 @@ def squashed(metres: Tensor) -> Tensor:
     return metres.abs().mul_(4).add_(1).log_().mul_(0.5).copysign_(metres)
 
 
-def _opening(surface: np.ndarray, radius: int) -> np.ndarray:
+def opening(surface: np.ndarray, radius: int) -> np.ndarray:
     return _extreme(_extreme(surface, radius, np.minimum), radius, np.maximum)
 
 

@@ -9,32 +9,53 @@ import numpy as np
 from scipy import ndimage
 
 from stratformer.data.features.terrain.cells import Cells
+from stratformer.data.features.terrain.evidence import opening
 from stratformer.data.features.terrain.network import GROUND, KINDS
 
 _BUILDING = KINDS.index("building")
 _WIDEST_GAP = 3  # metres to the nearest point, beyond which a face ends
+_LOWEST_WALL, _RIM, _WIDEST_BRIDGE, _WIDEST_ROOF = 1.5, 3, 30, 250  # metres
 _STEP, _GRADIENT = 0.15, 0.2  # Neighbours on a face differ by at most the step plus this rise over their distance.
 
 
 def agree_on_faces(cells: Cells, beliefs: np.ndarray, most_odds: float) -> None:
-    """Multiplies the odds of ground against building by those of the whole face, up to `most_odds`, in place."""
+    """In place: open land has no roofs; elsewhere a cell's odds of ground take on its face's, up to `most_odds`."""
     ground, building = beliefs[:, GROUND], beliefs[:, _BUILDING]
     is_solid = (cells.counts > 0) & (ground[0] + building[0] > 0.5)
     if not is_solid.any():
         return
-    faces = _faces(cells.points[0], is_solid)[is_solid]
+    faces, surface = _faces(cells.points[0], is_solid)
+    is_open = _cannot_be_roofs(faces, surface)[faces] & is_solid
+    is_open &= surface - opening(surface, _WIDEST_BRIDGE // 2) < _LOWEST_WALL  # A bridge is one face with its road.
+    faces = faces[is_solid]
     for_ground, for_building = (np.bincount(faces, belief[0][is_solid]) + 5 for belief in (ground, building))
     odds = np.ones(is_solid.shape, np.float32)
     odds[is_solid] = ((for_ground / for_building) ** 2).clip(1 / most_odds, most_odds)[faces]
-    odds = np.where(cells.points[:, 2] < cells.points[0, 2] + 0.5, odds, 1)
+    on_face = cells.points[:, 2] < cells.points[0, 2] + 0.5
+    ground += building * (is_open & on_face)
+    building *= ~(is_open & on_face)
+    odds = np.where(on_face & ~is_open, odds, 1)
     # Only the loser is lowered, so a bridge, which is one face with its road, can still be other.
     ground *= np.minimum(odds, 1)
     building /= np.maximum(odds, 1)
     beliefs /= beliefs.sum(axis=1, keepdims=True)
 
 
-def _faces(points: np.ndarray, is_solid: np.ndarray) -> np.ndarray:
-    """Numbers the connected faces of `points` [3, X, Y], on a raster with a pixel for each cell and each link."""
+def _cannot_be_roofs(faces: np.ndarray, surface: np.ndarray) -> np.ndarray:
+    """The wide faces that lie low or lack walls. To the network, a bare field looks like the middle of a hall."""
+    area = np.bincount(faces.ravel())
+    near_edge = surface - ndimage.minimum_filter(surface, 2 * _RIM + 1) > _LOWEST_WALL
+    walls = np.bincount(faces[near_edge], minlength=len(area)) / _RIM
+    is_raised = surface - opening(surface, _WIDEST_ROOF) > _LOWEST_WALL
+    lies_low = np.bincount(faces[is_raised], minlength=len(area)) < area / 2
+    # A tile's border may hide three sides of a house, or two of a hall.
+    side = np.sqrt(area)
+    lacks_walls = walls < side * np.where(side < 80, 0.5, 1.5)
+    return (side >= 45) & (lies_low | lacks_walls | (side > _WIDEST_ROOF))
+
+
+def _faces(points: np.ndarray, is_solid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's face and nearest height, for `points` [3, X, Y]. Cells and their links are pixels of one image."""
     gap, (column, row) = ndimage.distance_transform_edt(~is_solid, return_indices=True)
     nearest = points[:, column, row]
     nearest[0] += column
@@ -44,4 +65,4 @@ def _faces(points: np.ndarray, is_solid: np.ndarray) -> np.ndarray:
     for axis, links in ((1, pixels[1::2, ::2]), (2, pixels[::2, 1::2])):
         x, y, z = np.diff(nearest, axis=axis)
         links[:] = np.abs(z) <= _STEP + _GRADIENT * np.sqrt(x * x + y * y)
-    return ndimage.label(pixels)[0][::2, ::2]
+    return ndimage.label(pixels)[0][::2, ::2], nearest[2]
