@@ -88,11 +88,11 @@ def convolve(dtype: torch.dtype, width: int) -> None:
 
 
 SHAPES: dict[str, Callable[[torch.dtype, int], None]] = {
-    "windows": lambda *form: attend(problem(*form, queries=18, heads=3, bins=64)),
-    "decoder": lambda *form: attend(masked(problem(*form, queries=100, heads=8, groups=1))),
-    "patches": lambda *form: attend(problem(*form, queries=1024, heads=2)),
-    "pairs": lambda *form: attend(with_every_keyword(problem(*form, queries=1, heads=1, bins=9), True)),
-    "sequence": lambda *form: attend(with_every_keyword(problem(*form, queries=128, heads=8), False)),
+    "windows": lambda dtype, width: attend(problem(dtype, width, queries=18, heads=3, bins=64)),
+    "decoder": lambda dtype, width: attend(masked(problem(dtype, width, queries=100, heads=8, groups=1))),
+    "patches": lambda dtype, width: attend(problem(dtype, width, queries=1024, heads=2)),
+    "pairs": lambda dtype, width: attend(with_every_keyword(problem(dtype, width, queries=1, heads=1, bins=9), True)),
+    "sequence": lambda dtype, width: attend(with_every_keyword(problem(dtype, width, queries=128, heads=8), False)),
     "convolution": convolve,
 }
 

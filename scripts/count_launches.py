@@ -55,7 +55,8 @@ def count(preset: str) -> Counter[str]:
     backbone = compose("train", [f"model/backbone={preset}", "data.voxel_size=0.04"])["model"]["backbone"]
     model, (xyz, rgb) = SemanticSegmenter(6, CLASSES, backbone), room(POINTS)
     batch = PointBatch(xyz, torch.cat([rgb, xyz], dim=1), torch.tensor([0, POINTS]))
-    batch.geometry = model.geometry_builder(batch.xyz, batch.offsets)
+    if model.geometry_builder is not None:
+        batch.geometry = model.geometry_builder(batch.xyz, batch.offsets)
     model, batch, launches = model.to("meta"), batch.to("meta"), Launches()
     with (
         mock.patch.object(op, "choose_backend", lambda *_: SimpleNamespace(module=backend)),

@@ -46,8 +46,8 @@ class Workload:
 
     def linear_flops(self) -> int:
         """Of one forward pass."""
-        backbone = self.model.backbone
-        sizes = [len(level.xyz) for level in self.model.geometry_builder(self.batch.xyz, self.batch.offsets).levels]
+        backbone: Any = self.model.backbone
+        sizes = [len(level.xyz) for level in backbone.geometry_builder(self.batch.xyz, self.batch.offsets).levels]
         parts: list[tuple[Any, int]] = [(self.model.head, sizes[0]), *zip(backbone.stages, sizes, strict=True)]
         for level, (down, up) in enumerate(zip(backbone.downs, backbone.ups, strict=True)):
             parts += [(down, sizes[level]), (up.skip, sizes[level]), (up.coarse, sizes[level + 1])]
