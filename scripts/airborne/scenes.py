@@ -76,7 +76,7 @@ def stepped_town(rng: Generator, survey: Survey, side: float, density: float) ->
     scene = scene.take(np.argsort(scene.x))
     if rng.random() < 0.7:
         add_hills(rng, scene, side, spread(rng, 0.02, 0.5))
-    add_breaks(rng, scene, side, rng.integers(3), districts=rng.integers(1, 2 + side // 50))
+    add_breaks(rng, scene, side, int(rng.integers(3)), districts=int(rng.integers(1, 2 + int(side // 50))))
     for _ in range(rng.integers(3)):
         add_row(rng, scene, side)
     add_buildings(rng, scene, side, int(side**2 / spread(rng, 700, 10000)), rng.choice([0, 1, 1, 2, 3]), clear=True)
@@ -92,7 +92,7 @@ def _pulses(rng: Generator, side: float, density: float) -> tuple[np.ndarray, np
         x, y = rng.random((2, int(density * side**2)), np.float32) * side
         return np.sort(x), y
     aspect, angle = spread(rng, 1, 2), rng.uniform(0, 7) * (rng.random() < 0.7)
-    axes = (np.arange(-0.71 * side, 0.71 * side, step / density**0.5, np.float32) for step in (aspect, 1 / aspect))
+    axes = (np.arange(-0.71 * side, 0.71 * side, step / density**0.5, dtype=np.float32) for step in (aspect, 1 / aspect))
     u, v = (axis.ravel() for axis in np.meshgrid(*axes))
     x, y = _rotated(u, v + rng.random(len(v), np.float32) * (rng.random() / density**0.5), angle, side)
     rows = np.flatnonzero((np.minimum(x, y) >= 0) & (np.maximum(x, y) < side))

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import csv
 from dataclasses import dataclass, fields
+from functools import reduce
+from operator import or_
 from pathlib import Path
+from typing import Any
 
 import laspy
 import numpy as np
@@ -15,7 +18,7 @@ from stratformer.data.features.terrain.network import KINDS
 
 OTHER, GROUND, VEGETATION, BUILDING, NOISE = (np.uint8(1 << index) for index in range(len(KINDS)))
 ANYTHING = OTHER | GROUND | VEGETATION | BUILDING | NOISE
-_SETS = {name: 1 << index for index, name in enumerate(KINDS)} | {"bridge": OTHER, "water": GROUND | OTHER}
+_SETS: dict[str, Any] = {name: 1 << index for index, name in enumerate(KINDS)} | {"bridge": OTHER, "water": GROUND | OTHER}
 _LIDAR_HD = "1=other 2=ground 3,4,5=vegetation 6=building 9=water 17=bridge 7,18,65=noise"
 _VIRTUAL_POINTS = 66
 
@@ -76,7 +79,7 @@ def _read(path: Path, meaning: str) -> Survey:
     x, y, z = np.ascontiguousarray((xyz - [*xyz[:, :2].min(axis=0), np.median(xyz[:, 2])]).T, np.float32)
     of_code = np.full(256, ANYTHING)
     for codes, names in (entry.split("=") for entry in meaning.split()):
-        of_code[list(map(int, codes.split(",")))] = np.bitwise_or.reduce([_SETS[name] for name in names.split("|")])
+        of_code[list(map(int, codes.split(",")))] = reduce(or_, (_SETS[name] for name in names.split("|")))
     kinds = of_code[np.asarray(file.classification)[rows]]
     terrain = nearest_level(x, y, z, kinds & ~OTHER == GROUND)[x.astype(int), y.astype(int)]
     height = z - terrain

@@ -52,7 +52,8 @@ def make_raster(surveys: list[Survey], number: int) -> tuple[Tensor, ...]:
     kinds, weights = np.full((3, side, side), 255, np.uint8), np.zeros((3, side, side), np.float32)
     kinds[:, occupied], weights[:, occupied] = chosen.kinds, cost
     # Sparse scenes have fewer candidates, but matter as much.
-    weights *= cells.distinct(raster.counts) * np.float32([1, 0.5, 0.4])[:, None, None] * (1 + 1 / density) ** 0.7
+    shares = np.array([1, 0.5, 0.4], np.float32)[:, None, None]
+    weights *= cells.distinct(raster.counts) * shares * (1 + 1 / density) ** 0.7
     inputs = evidence(raster).half()[None].contiguous(memory_format=torch.channels_last)[0]
     return inputs, *map(torch.from_numpy, (raster.points, occupied, kinds, weights))
 

@@ -52,7 +52,7 @@ class Terrain(Feature):
 
     def strata(self, values: np.ndarray) -> np.ndarray:
         height = np.ascontiguousarray(values[:, 0])
-        return np.sum([height > edge for edge in _STRATA], axis=0, dtype=np.uint8)
+        return np.stack([height > edge for edge in _STRATA]).sum(axis=0, dtype=np.uint8)
 
     def encode(self, values: np.ndarray, xyz: np.ndarray, voxel_size: float) -> np.ndarray:
         (height, below_top, count, slope), beliefs = values.T[:4], values.T[4:]

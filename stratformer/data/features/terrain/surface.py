@@ -51,7 +51,7 @@ def describe_cells(judge: Judge, cells: Cells, wanted: np.ndarray) -> np.ndarray
         is_ground[0] = cells.counts > 0
     # The second candidate lies nearer to the middle of a noisy surface than the lowest does.
     seeds = np.where(is_ground[1], cells.points[1], np.where(is_ground[0], cells.points[0], cells.points[2]))
-    level, along_x, along_y = _planes(seeds, is_ground.any(axis=0), wanted)
+    level, along_x, along_y = _planes(seeds, is_ground.max(axis=0), wanted)
     (x, y, z), is_ground, heights = seeds[:, wanted], is_ground[:, wanted], cells.points[:, 2][:, wanted]
     table = np.empty(len(level), CELL)
     table["level"] = np.where(is_ground.any(axis=0), z - along_x * x - along_y * y, level)
