@@ -92,7 +92,9 @@ def _pulses(rng: Generator, side: float, density: float) -> tuple[np.ndarray, np
         x, y = rng.random((2, int(density * side**2)), np.float32) * side
         return np.sort(x), y
     aspect, angle = spread(rng, 1, 2), rng.uniform(0, 7) * (rng.random() < 0.7)
-    axes = (np.arange(-0.71 * side, 0.71 * side, step / density**0.5, dtype=np.float32) for step in (aspect, 1 / aspect))
+    axes = (
+        np.arange(-0.71 * side, 0.71 * side, step / density**0.5, dtype=np.float32) for step in (aspect, 1 / aspect)
+    )
     u, v = (axis.ravel() for axis in np.meshgrid(*axes))
     x, y = _rotated(u, v + rng.random(len(v), np.float32) * (rng.random() / density**0.5), angle, side)
     rows = np.flatnonzero((np.minimum(x, y) >= 0) & (np.maximum(x, y) < side))

@@ -18,7 +18,10 @@ from stratformer.data.features.terrain.network import KINDS
 
 OTHER, GROUND, VEGETATION, BUILDING, NOISE = (np.uint8(1 << index) for index in range(len(KINDS)))
 ANYTHING = OTHER | GROUND | VEGETATION | BUILDING | NOISE
-_SETS: dict[str, Any] = {name: 1 << index for index, name in enumerate(KINDS)} | {"bridge": OTHER, "water": GROUND | OTHER}
+_SETS: dict[str, Any] = {name: 1 << index for index, name in enumerate(KINDS)} | {
+    "bridge": OTHER,
+    "water": GROUND | OTHER,
+}
 _LIDAR_HD = "1=other 2=ground 3,4,5=vegetation 6=building 9=water 17=bridge 7,18,65=noise"
 _VIRTUAL_POINTS = 66
 
