@@ -35,7 +35,8 @@ def lay_out_real_scans(shared):
         Path(target).mkdir(parents=True, exist_ok=True)
         shutil.copyfile(shared / "data" / source, Path(target, Path(source).name))
     Path("new").mkdir(exist_ok=True)
-    shutil.copyfile("survey/val/forest.laz", "new/tile.laz")
+    for tile in ("tile.laz", "new/tile.laz"):
+        shutil.copyfile("survey/val/forest.laz", tile)
 
 
 def shortened(words):
