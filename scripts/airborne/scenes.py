@@ -42,7 +42,7 @@ def real_scene(rng: Generator, survey: Survey, side: float, density: float, chan
     if rng.random() < 0.6 * change:
         add_hills(rng, scene, side, spread(rng, 0.04, 0.6))
     if rng.random() < 0.55 * change:
-        add_breaks(rng, scene, side, rng.integers(1, 2 + side // 60))
+        add_breaks(rng, scene, side, int(rng.integers(1, 2 + int(side // 60))))
     if rng.random() < 0.35 * change:
         scene = scene.take(np.argsort(scene.x))
         add_buildings(rng, scene, side, int(side**2 / spread(rng, 1500, 20000)), rng.integers(3))
@@ -57,7 +57,7 @@ def generated_scene(rng: Generator, side: float, density: float) -> Scene:
     add_hills(rng, scene, side, spread(rng, 0.02, 0.55) if is_town else spread(rng, 0.08, 0.9))
     if rng.random() < 0.12:
         scene.terrain *= 0.02
-    add_breaks(rng, scene, side, rng.integers(0 if is_town else 1, 3 + side // 50))
+    add_breaks(rng, scene, side, int(rng.integers(0 if is_town else 1, 3 + int(side // 50))))
     if is_town:
         add_vehicles(rng, scene)
         add_buildings(rng, scene, side, int(side**2 / spread(rng, 350, 5000)), rng.choice([0, 0, 1, 2, 4]))

@@ -75,7 +75,7 @@ def _beliefs(network: TerrainNetwork, cells: Cells, turns: int) -> np.ndarray:
 
 def _planes(seeds: np.ndarray, is_seed: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The height and the gradient, at the centres of the wanted cells, of planes fitted to the nearest seeds."""
-    column, row = np.indices(is_seed.shape)
+    column, row = np.mgrid[: len(is_seed), : is_seed.shape[1]]
     u, v, w = seeds[0] + column, seeds[1] + row, seeds[2].astype(np.float64)
     moments = np.stack([is_seed, u, v, w, u * u, u * v, v * v, u * w, v * w])
     moments *= is_seed
