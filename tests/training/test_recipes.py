@@ -58,7 +58,7 @@ def train_two_steps(run_dir, experiment, *overrides):
     """With the experiment's own levels, windows and everything else, but narrow and shallow."""
     levels = len(config_of(experiment, *overrides)["model"]["backbone"]["depths"])
     narrow = [
-        f"model.backbone.{key}={[size] * levels}" for key, size in (("channels", 16), ("depths", 1), ("heads", 1))
+        f"model.backbone.{key}={[size] * levels}" for key, size in (("channels", 24), ("depths", 1), ("heads", 1))
     ]
     quick = ["trainer.max_steps=2", "logger=none", "loader.workers=0", "threads=1", *with_callback("Watch")]
     assert main(["train", f"experiment={experiment}", f"run_dir={run_dir}", *narrow, *quick, *overrides]) == 0
