@@ -99,12 +99,12 @@ def _explaining(function: Any, names: list[str], section: str) -> Any:
             return function(*positional, **keywords)
         except ValidationError as error:
             problems = error.errors()
-            if isinstance(cause := problems[0].get("ctx", {}).get("error"), InputError):
-                raise cause from None
-            if any(problem["type"] == "unexpected_keyword_argument" for problem in problems):
-                reject_unknown(keywords, names, section)
-            by_position = [*["self"] * _counts_self(function), *names]
-            raise SettingError(_describe(problems, by_position), section) from None
+        # Out here pydantic's error is not chained to ours, which a Dask worker could then not pickle.
+        if isinstance(cause := problems[0].get("ctx", {}).get("error"), InputError):
+            raise cause
+        if any(problem["type"] == "unexpected_keyword_argument" for problem in problems):
+            reject_unknown(keywords, names, section)
+        raise SettingError(_describe(problems, [*["self"] * _counts_self(function), *names]), section)
 
     return call
 
