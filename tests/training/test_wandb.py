@@ -130,8 +130,9 @@ def test_an_evaluation_is_its_own_job_in_the_runs_group(run, folder, tmp_path):
 
 
 def test_memory_is_flat_over_twenty_epochs(tmp_path):
+    # Both readings follow step 10, where Lightning first sends the speed figures to the loggers and keeps them.
     two_steps_each = ["data.dataset.train_rooms=2", "data.draw=uniform", "validation.every_epochs=1"]
-    length = ["trainer.max_steps=null", "trainer.max_epochs=20", *with_callback("MeasureMemory", steps=[8, 36])]
+    length = ["trainer.max_steps=null", "trainer.max_epochs=20", *with_callback("MeasureMemory", steps=[12, 36])]
     assert train(tmp_path, "logger=wandb", "logger.wandb.panel_points=100", *two_steps_each, *length) == 0
     (early_tensors, early_bytes), (late_tensors, late_bytes) = MeasureMemory.readings
     assert late_tensors <= early_tensors and late_bytes < early_bytes + 30e6
