@@ -5,6 +5,7 @@ import socket
 from contextlib import ExitStack
 
 import pytest
+from lightning.pytorch.utilities import rank_zero_only
 
 from stratformer.errors import InputError
 from stratformer.launch import Launch, cores, launched, process_group
@@ -21,6 +22,7 @@ def srun(rank, local, tasks, nodes):
 
 @pytest.fixture
 def under(monkeypatch):
+    monkeypatch.setattr(rank_zero_only, "rank", 0)  # Lightning keeps a Trainer's rank for the whole process
     return lambda variables: monkeypatch.setattr(os, "environ", {**os.environ, **variables})
 
 

@@ -6,7 +6,7 @@ import pytest
 _FLAGS = ["--enable-unsafe-swiftshader", "--disable-gpu", "--disable-quic", "--disable-background-networking"]
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def browser():
     """The system's Chromium, driven through a pipe."""
     path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
