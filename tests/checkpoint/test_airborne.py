@@ -15,6 +15,7 @@ from stratformer.checkpoint.shipped import locate_checkpoint
 from stratformer.cli.main import main
 from stratformer.data.features.terrain import Terrain
 from stratformer.data.features.terrain.feature import SHIPPED_WEIGHTS
+from stratformer.errors import InputError
 
 
 @pytest.fixture(scope="module")
@@ -91,3 +92,11 @@ def test_the_recipe_rebuilds_a_model(shared, tmp_path):
     command = [sys.executable, script, shared / "data", tmp_path, "--terrain-steps", "1", "1", "--scenes", "1"]
     subprocess.run([*command, "trainer.max_steps=1"], check=True)
     assert Predictor(tmp_path / "airborne.ckpt").classes == Predictor("airborne").classes
+
+
+def test_a_scan_in_millimetres_is_refused_but_strays_around_a_site_are_not(model):
+    xyz = site(40, 10, 2)[0]
+    with pytest.raises(InputError, match=r"too sparse.*--scale"):
+        model.predict(xyz * 1000)
+    strays = np.array([[-300, -300, 0], [300, 300, 0]])
+    assert (model.predict(np.concatenate([xyz, strays])).label >= 0).all()

@@ -13,12 +13,14 @@ import numpy as np
 from stratformer.data.features.terrain import cells
 from stratformer.data.features.terrain.network import KINDS, STRIDE
 from stratformer.data.features.terrain.surface import Judge, describe_cells
+from stratformer.settings import require
 
 COLUMNS = ("height", "below_top", "count", "slope", *KINDS)
 MARGIN = 80  # metres, like the side
 _SIDE = 416
 _POINTS_AT_ONCE = 1 << 16  # so that the temporary arrays stay in the cache
 _BYTES_IN_MEMORY = 1 << 26
+_MOST_AREA_PER_POINT, _MOST_EMPTY_AREA = 200, 1e6  # square metres
 
 _Place = tuple[int, int]
 
@@ -43,6 +45,7 @@ class Sheets:
                 if sum(map(len, found)) > 2 * len(found[0]):
                     found[:] = [cells.essentials(np.concatenate(found))]
         keys = {place: np.concatenate(parts.pop(place)) for place in list(parts)}
+        _refuse_nearly_empty(list(keys.values()))
         for place in keys:
             self._starts[place] = self._file.tell()
             for array in _describe_sheet(judge, keys, place):
@@ -75,6 +78,18 @@ class Sheets:
         order = np.argsort(numbers.astype(np.min_scalar_type(numbers.max())), kind="stable")
         for rows in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
             yield (int(places[0, rows[0]]), int(places[1, rows[0]])), rows, local.take(rows, axis=1)
+
+
+def _refuse_nearly_empty(sheets: list[np.ndarray]) -> None:
+    """The cost follows the area, so a few points over many kilometres would take minutes and mean nothing."""
+    counts = np.array([len(keys) for keys in sheets])
+    areas = np.array([np.prod(np.ptp(cells.cell_of(keys), axis=1) + STRIDE) for keys in sheets])
+    sparse = areas > _MOST_AREA_PER_POINT * counts
+    require(
+        areas[sparse].sum() <= _MOST_EMPTY_AREA or counts[sparse].sum() < counts[~sparse].sum(),
+        f"Its points are too sparse for the terrain feature: under one in {_MOST_AREA_PER_POINT} square metres. "
+        "If they are not in metres, convert them with --scale; if the scan was thinned, use the full one.",
+    )
 
 
 def _describe_sheet(judge: Judge, keys: dict[_Place, np.ndarray], place: _Place) -> tuple[np.ndarray, np.ndarray]:
