@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import glob
 import os
 from collections import Counter
@@ -37,12 +36,12 @@ def find_inputs(
         # A name with brackets is taken literally if such a file exists.
         pattern = None if os.path.lexists(argument) else os.path.expanduser(argument)
         if pattern is None:
-            found = _files_at(Path(argument), outside, columns, problems)
+            found = _files_at(Path(argument), outside, columns)
         else:
             start = _fixed_part(pattern)
             matches = [Path(match) for match in sorted(glob.glob(pattern, recursive=True))]
             clouds = [path for path in matches if path.is_dir() or path.suffix.lower() in READABLE_SUFFIXES]
-            paths = [path for match in clouds for path in _files_at(match, outside, columns, problems)]
+            paths = [path for match in clouds for path in _files_at(match, outside, columns)]
             found = {path: path.relative_to(start) for path in paths if not _is_output(path, start, outside, columns)}
         if not found:
             what = "holds no point-cloud file" if pattern is None else "matches no point-cloud file"
@@ -98,20 +97,11 @@ def distinct_names(names: dict[Path, Path]) -> dict[Path, Path]:
     return {path: absolute.relative_to(common) for path, absolute in paths.items()}
 
 
-def _files_at(path: Path, outside: Path | None, columns: Columns, problems: list[str]) -> dict[Path, Path]:
+def _files_at(path: Path, outside: Path | None, columns: Columns) -> dict[Path, Path]:
     if not path.is_dir():
         return {path: Path(path.name)}
-    files, others = files_below(path)
-    problems += [f"{link} is a loop of symbolic links." for link in others if _is_loop(link)]
+    files, _ = files_below(path)
     return {file: file.relative_to(path) for file in files if not _is_output(file, path, outside, columns)}
-
-
-def _is_loop(path: Path) -> bool:
-    try:
-        path.stat()
-    except OSError as error:
-        return error.errno == errno.ELOOP
-    return False
 
 
 def _is_object_table(path: Path) -> bool:
