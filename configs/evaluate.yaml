@@ -11,32 +11,32 @@ allow_import: false  # import your own classes that the checkpoint names
 monitor: null  # the score that a sweeper gets; null: object_f1, or else miou
 
 data:
-  root: null  # the demo needs none
-  dataset: {}  # changes to the data set's options, such as +data.dataset.test_area=1
-  label_field: null
+  root: null  # the folder of scans; the demo needs none
+  dataset: {}  # changes to its options, such as +data.dataset.test_area=1; +data.dataset.splits=null uses split folders
+  label_field: null  # the field with the true codes
   instance_field: null  # false: the files have none, so give semantic scores only
   classes: null  # the model's classes with the codes of these files, or coarser classes
-  ignore: null
-  recode: null
-  up_axis: null
+  ignore: null  # codes that are not scored
+  recode: null  # other meanings of codes, as in training
+  up_axis: null  # the axis that points up in these files
   unit: null  # of the training data, such as ft, if the checkpoint does not know it
   scale: null  # multiplies coordinates to give the training data's unit; null: by the files' CRS
 
 evaluation:
   protocol: null  # single, tta or voting
-  min_instance_points: null
+  min_instance_points: null  # smaller objects do not count toward AP
   metrics: {}  # your own, such as +evaluation.metrics.mine._target_=mine.Mine; null drops a stored one
 
 tiling:
-  max_points: null
-  overlap: null
+  max_points: null  # voxels in a tile
+  overlap: null  # a tile's margin on each side, as a fraction of its width
 
 instances: {}  # changes to the post-processing, such as +instances.min_score=0.5
-num_queries: null
+num_queries: null  # the decoder's queries for each tile
 
 trainer:
   accelerator: auto  # auto (a GPU if there is one), cpu or cuda
-  devices: 1  # processes that share the scenes
+  devices: 1  # processes that share the scenes, as the ranks of torchrun or srun do
 
 loader:
   workers: null  # threads that prepare tiles; null: none on a CPU, up to 8 beside a GPU

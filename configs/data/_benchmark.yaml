@@ -1,4 +1,4 @@
-# What the benchmarks share. docs/data.md explains each key.
+# What the benchmarks share. See docs/data.md.
 root: null
 cache_dir: null
 

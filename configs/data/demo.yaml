@@ -5,8 +5,8 @@ defaults:
 
 dataset:
   kind: demo
-  train_rooms: 32
-  held_out_rooms: 4
+  train_rooms: 32  # rooms to train on
+  held_out_rooms: 4  # rooms in val, and again in test
   density: 600  # points per square metre
 instance_field: instance
 voxel_size: 0.1

@@ -5,7 +5,7 @@ defaults:
 
 dataset:
   kind: s3dis
-  test_area: 5
+  test_area: 5  # the area that is held out; it is both val and test
 
 voxel_size: 0.04
 features: [colour, xyz]

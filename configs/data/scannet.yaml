@@ -5,8 +5,8 @@ defaults:
 
 dataset:
   kind: scannet
-  num_classes: 20
-  axis_align: false
+  num_classes: 20  # or 200, as data=scannet200 sets
+  axis_align: false  # apply each raw scan's axisAlignment
 
 voxel_size: 0.02
 features: [signed_colour, xyz]

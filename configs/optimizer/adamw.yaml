@@ -1,2 +1,2 @@
-kind: adamw
-betas: [0.9, 0.999]
+kind: adamw  # the built-in optimiser
+betas: [0.9, 0.999]  # as in torch's AdamW

@@ -1,3 +1,3 @@
-kind: sgd
-momentum: 0.9
-nesterov: false
+kind: sgd  # the built-in optimiser
+momentum: 0.9  # as in torch's SGD
+nesterov: false  # likewise

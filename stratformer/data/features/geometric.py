@@ -18,6 +18,8 @@ _NORMAL_NEIGHBOURS = 12
 
 
 class Constant(Feature):
+    """1 for every point."""
+
     def encode(self, values: np.ndarray, xyz: np.ndarray, voxel_size: float) -> np.ndarray:
         return np.ones((len(xyz), 1), dtype=np.float32)
 
@@ -45,7 +47,7 @@ class Coordinates(Feature):
 
 
 class Normals(Feature):
-    """Of a plane through the nearest voxels, pointing up."""
+    """Of a plane through the 12 nearest voxels, pointing up."""
 
     channels = 3
 

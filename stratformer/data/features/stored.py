@@ -52,6 +52,8 @@ class Colour(_Stored):
 
 @settings()
 class SignedColour(Colour):
+    """The same in -1..1."""
+
     def encode(self, values: np.ndarray, xyz: np.ndarray, voxel_size: float) -> np.ndarray:
         return values * 2 - 1
 
@@ -98,7 +100,7 @@ class Returns(_Stored):
 
 @settings()
 class Field(_Stored):
-    """Any numeric field, as it is."""
+    """Any numeric field, as it is, so scale it to about -1..1 yourself."""
 
     name: str
 
