@@ -28,10 +28,8 @@ class Ground:
         self.lowest: np.ndarray = np.zeros((0, 3))
         self.counts: np.ndarray = np.zeros(0)
 
-    def add(self, xyz: np.ndarray, counts: np.ndarray | None = None) -> None:
-        """Add points, each of which may stand for several."""
-        counts = np.ones(len(xyz)) if counts is None else counts
-        self._group(np.concatenate([self.lowest, xyz]), np.concatenate([self.counts, counts]))
+    def add(self, xyz: np.ndarray) -> None:
+        self._group(np.concatenate([self.lowest, xyz]), np.concatenate([self.counts, np.ones(len(xyz))]))
 
     def coarsen(self) -> None:
         """Widen the cells until they suit the scan's density."""
@@ -52,6 +50,14 @@ class Ground:
         """Which of the cells [n, 2] are covered together with all eight around them."""
         return np.asarray(self.tree.query_ball_point(cells, 1.5, return_length=True) == 9)
 
+    def around(self, points: Points, reach: float) -> Points:
+        """Those of another scan's points that are within `reach` of this ground, and not inside it."""
+        rows, place = self.columns(points.xyz)
+        cells = self.cells(points.xyz[rows])
+        wanted = np.isfinite(self.tree.query(cells, distance_upper_bound=reach / self.cell + 1.5)[0])
+        wanted[wanted] = ~self.surrounds(cells[wanted])
+        return points.take(wanted[place])
+
     def columns(self, xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The lowest of the points in each of their cells, and each point's place among those."""
         return voxel_sample(np.column_stack([self.cells(xyz), np.zeros(len(xyz))]), 1.0, np.zeros(3), xyz[:, 2])
@@ -64,25 +70,23 @@ class Ground:
 
 @dataclass
 class Margin:
-    """A neighbour's points near the scene, and by how much its ground lies higher or lower along the seam."""
+    """A neighbour's points near the scene, whether those are all, and how far its ground steps along the seam."""
 
     name: str
     points: Points
+    is_whole: bool
     step: float
 
 
 def find_margin(name: str, own: Ground, chunks: Iterable[Points], reach: float) -> Margin | None:
     """The points within `reach` of `own`, unless the file is no neighbour."""
-    other, near, farthest = Ground(own.cell), [], reach / own.cell + 1.5
-    for points in filter(len, chunks):
-        rows, place = own.columns(points.xyz)
-        other.add(points.xyz[rows], np.bincount(place))
-        cells = own.cells(points.xyz[rows])
-        wanted = np.isfinite(own.tree.query(cells, distance_upper_bound=farthest)[0])
-        wanted[wanted] = ~own.surrounds(cells[wanted])
-        near.append(points.take(wanted[place]))
-    step = _step_at_seam(own, other) if any(map(len, near)) else None
-    return None if step is None else Margin(name, Points.concatenate(near), step)
+    other, near = Ground(own.cell), []
+    for points in chunks:
+        other.add(points.xyz)
+        near.append(own.around(points, reach))
+    count = sum(map(len, near))
+    step = _step_at_seam(own, other) if count else None
+    return None if step is None else Margin(name, Points.concatenate(near), count == other.counts.sum(), step)
 
 
 def without_rivals(own: Ground, margins: list[Margin]) -> list[Margin]:

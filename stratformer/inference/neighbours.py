@@ -71,12 +71,17 @@ class Neighbours:
             except (InputError, OSError) as error:  # One bad file must not fail all of its neighbours.
                 warnings.warn(f"No margin is borrowed from {path}. {error}", stacklevel=1)
         chosen = without_rivals(ground, [margin for margin in margins if margin])
+        boxes = np.stack([(scene.low, scene.high), *(self._extents[Path(margin.name)][1] for margin in chosen)])
+        # What a network says of a point depends on its whole tile. Files that all touch each other can agree on the
+        # tiles of the uncut scan, if each sees it all. In a larger survey, only the corners pay for that.
+        gap = (boxes[:, 0].max(axis=0) - boxes[:, 1].min(axis=0))[:2].max()
+        wholly = len(boxes) <= 4 and gap <= TOUCHING_CELLS * ground.cell
+        far = _FARTHEST_CELLS * self.cell  # A stray beyond that would cost float64 its precision.
+        scene.widen(*_union(list(boxes)).clip(scene.low - far, scene.high + far), wholly=wholly)
         for margin in chosen:
-            scene.borrow(margin.points)
-        # The parts of one scan get the grids that it would have uncut, unless a stray is too far for float64.
-        corners = [self._extents[Path(margin.name)][1][0] for margin in chosen]
-        if corners := [corner for corner in corners if (scene.low - corner).max() < _FARTHEST_CELLS * self.cell]:
-            scene.anchor = np.min([scene.low, *corners], axis=0)
+            again = (ground.around(points, np.inf) for points in self._read(Path(margin.name), columns))
+            for points in again if wholly and not margin.is_whole else [margin.points]:
+                scene.borrow(points)
         return [margin.name for margin in chosen]
 
     def _read(self, path: Path, columns: Any) -> Iterator[Points]:
@@ -85,8 +90,9 @@ class Neighbours:
             for chunk in reader.chunks(ROWS_PER_PAGE):
                 points = self._preprocessing.select(chunk, str(path))
                 stored.append(bounds_of([chunk]))
-                usable += [np.stack(points.bounds())] if len(points) else []
-                yield points
+                if len(points):
+                    usable.append(np.stack(points.bounds()))
+                    yield points
             reader.check_bounds(_union(stored))
         self._extents[path] = version, _union(usable)
 

@@ -11,7 +11,7 @@ CENTRES = np.indices((SIDE, SIDE, 1)).reshape(3, -1).T + 0.5
 
 def merged(truth, see=lambda number, ids: ids, max_points=800):
     """Cuts the floor plan `truth` into tiles. Each reports `see(its number, its true ids)`, numbered in its own way."""
-    tiles = list(plan_tiles(CENTRES, Box.of_scene(CENTRES.max(axis=0), 0), Tiling(max_points)))
+    tiles = list(plan_tiles(CENTRES, Box.of_scene(np.full(3, 0.5), CENTRES.max(axis=0), 0), Tiling(max_points)))
     assert len(tiles) >= 4
     merger = InstanceMerger()
     for number, tile in enumerate(tiles):

@@ -10,7 +10,7 @@ from stratformer.inference.tiles.tiling import Box, plan_tiles
 
 def tiles_of(cells, tiling):
     centres = np.unique(cells - cells.min(axis=0), axis=0) + 0.5
-    return centres, list(plan_tiles(centres, Box.of_scene(centres.max(axis=0), tiling.shift), tiling))
+    return centres, list(plan_tiles(centres, Box.of_scene(np.full(3, 0.5), centres.max(axis=0), tiling.shift), tiling))
 
 
 def plane(side):

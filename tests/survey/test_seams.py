@@ -1,6 +1,7 @@
 """Which files lend each other a margin."""
 
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from stratformer.io import PointCloud, read_cloud, write_cloud
 from stratformer.survey import predict_files
 from stratformer.survey.footprints import Place, touching
 from stratformer.survey.records import Fingerprint
-from tests.inference.scans import survey
+from tests.inference.scans import survey, survey_checkpoint
 from tests.survey.folders import same_labels, write_tile
 
 
@@ -99,6 +100,32 @@ def test_each_quarter_of_a_tile_borrows_from_the_other_three(lenders):
     found = lenders(**{str(index): xyz[quarter == index] for index in range(4)})
     assert found == {str(index): [str(other) for other in range(4) if other != index] for index in range(4)}
     assert sum(len(read_cloud(f"out/{index}.ply")) for index in range(4)) == len(xyz)
+
+
+@pytest.mark.parametrize("points_per_block", [1500, 10**6])
+def test_a_tile_cut_into_four_gets_the_labels_of_the_whole(tmp_path, monkeypatch, points_per_block):
+    monkeypatch.setattr("stratformer.inference.tiles.blocks.POINTS_PER_BLOCK", points_per_block)
+    checkpoint, las = survey_checkpoint(), survey(4000, origin=(700_000, 6_000_000, 0), side=40)
+    replace(checkpoint, preprocessing=replace(checkpoint.preprocessing, voxel_point="central")).save(
+        tmp_path / "m.ckpt"
+    )
+    quarter = (las.X > 1234) + 2 * (las.Y > 2345)
+    las.write(tmp_path / "whole.las")
+    for index in range(4):
+        las[quarter == index].write(tmp_path / f"part{index}.las")
+    for inputs in ("whole.las", "part*.las"):
+        predict_files(tmp_path / "m.ckpt", tmp_path / inputs, tmp_path / "out", tile_points=1000)
+    whole = read_cloud(tmp_path / "out" / "whole.las").fields["pred_score"]
+    for index in range(4):
+        part = read_cloud(tmp_path / "out" / f"part{index}.las").fields["pred_score"]
+        np.testing.assert_allclose(part, whole[quarter == index], atol=1e-4)
+
+
+def test_a_point_is_labelled_although_a_borrowed_one_stands_for_its_voxel(tmp_path):
+    for column in range(3):
+        write_tile(tmp_path / "in" / f"{column}.las", column, count=1000)
+    outcomes = predict_files("airborne", tmp_path / "in", tmp_path / "out", overlap=0)
+    assert [outcome.summary.unlabelled for outcome in outcomes] == [0, 0, 0]
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 40)] * 2, *[st.sampled_from([1, 5, 30])] * 2), max_size=12))

@@ -18,6 +18,7 @@ from stratformer.inference.tiles.tiling import Box, voxel_centres
 POINTS_PER_BLOCK = 1_000_000
 _WIDEST_SCENE = 2.0**36  # voxels; float64 then still resolves a small part of one
 _GRID_PERIOD = 64  # voxels; the coarser grids of features and networks repeat after so many
+_RIM = 8  # voxels beside a scene that its tiles cover too: a voxel on the border may be shown by a borrowed point
 _OWN_COLUMNS = ("xyz", "row", "superpoints")
 
 
@@ -26,8 +27,7 @@ class SpooledScene:
 
     Attributes:
         num_rows: rows of the source, usable or not.
-        low, high: float64 [3], the corners of the usable points.
-        anchor: float64 [3] or None, a corner that the grids share with those of adjacent scenes.
+        low, high: float64 [3], the corners of what the tiles cover: the usable points, unless `widen` adds more.
         unit_known: whether a CRS, the user or an earlier check has settled the unit, so that it needs no guess.
     """
 
@@ -35,8 +35,8 @@ class SpooledScene:
         self.name, self.scratch = name, scratch
         self.num_rows = self.num_usable = 0
         self.unit_known = False
-        self.anchor: np.ndarray | None = None
         self.low, self.high = np.full(3, np.inf), np.full(3, -np.inf)
+        self._origin: np.ndarray | None = None
         self._preprocessing, self._voxel_size, self._tiling = preprocessing, preprocessing.voxel_size, tiling
         # In voxels: the tiles' margin, the features' halo around that, and one for points off their voxel's centre.
         self._reach = tiling.margin() + preprocessing.halo / preprocessing.voxel_size + 1
@@ -56,6 +56,12 @@ class SpooledScene:
             self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
             self._spool.append(_to_records(points, points.rows))
 
+    def widen(self, low: np.ndarray, high: np.ndarray, wholly: bool) -> None:
+        """Take on the grids of the scan from `low` to `high` that holds this scene, and if `wholly` its tiles."""
+        rim, period = (np.inf if wholly else _RIM) * self._voxel_size, _GRID_PERIOD * self._voxel_size
+        self.low, self.high = np.maximum(self.low - rim, low), np.minimum(self.high + rim, high)
+        self._origin = low + np.floor((self.low - low) / period) * period
+
     def borrow(self, points: Points) -> None:
         """Add those points of an adjacent scene that are within reach. They are seen, but get no label."""
         beyond = np.maximum(self.low - points.xyz, points.xyz - self.high)[:, :2].max(axis=1)
@@ -65,7 +71,7 @@ class SpooledScene:
         self._spool.append(_to_records(near, np.full(len(near), -1)))
 
     def blocks(self) -> Iterator[tuple[Points, Box]]:
-        """Each block's points, measured from the scene's minimum, and the box that it owns. Can be run once."""
+        """Each block's points, measured from the corner of the grids, and the box that it owns. Can be run once."""
         if not self.num_usable:
             return
         if not (self.high - self.low).max() < _WIDEST_SCENE * self._voxel_size:
@@ -73,15 +79,13 @@ class SpooledScene:
                 f"{self.name}: the points reach from {self.low.tolist()} to {self.high.tolist()}, too far for voxels "
                 f"of {self._voxel_size}. Remove the stray points, or set the coordinates of missing ones to NaN."
             )
-        if self.anchor is not None:
-            period = _GRID_PERIOD * self._voxel_size
-            self.low = self.anchor + np.floor((self.low - self.anchor) / period) * period
-        last = voxel_centres(self._from_minimum(self.high), self._voxel_size)
+        first, last = voxel_centres(self._from_origin(np.stack([self.low, self.high])), self._voxel_size)
         lookups = self._preprocessing.fit(
-            lambda: (self._from_minimum(piece["xyz"]) for piece in self._spool.pieces()), np.zeros(3)
+            lambda: (self._from_origin(piece["xyz"]) for piece in self._spool.pieces()), np.zeros(3)
         )
-        for spool, box in self._divide(self._spool, Box.of_scene(last, self._tiling.shift)):
-            yield self._preprocessing.add_fitted(self._load(spool), lookups), box
+        for spool, box in self._divide(self._spool, Box.of_scene(first, last, self._tiling.shift)):
+            if np.any((points := self._load(spool)).rows != -1):  # not only borrowed ones
+                yield self._preprocessing.add_fitted(points, lookups), box
 
     def _divide(self, spool: Spool, box: Box) -> Iterator[tuple[Spool, Box]]:
         axis = int(np.argmax(box.size[:2]))  # Never z: a height needs its whole column.
@@ -94,7 +98,7 @@ class SpooledScene:
         lower, upper = Spool(self.scratch), Spool(self.scratch)
         cut = halves[0].high[axis]
         for piece in spool.pieces():
-            position = voxel_centres(self._from_minimum(piece["xyz"][:, axis], axis), self._voxel_size)
+            position = voxel_centres(self._from_origin(piece["xyz"][:, axis], axis), self._voxel_size)
             lower.append(piece.compress(position < cut + self._reach))
             upper.append(piece.compress(position >= cut - self._reach))
         spool.close()
@@ -106,13 +110,13 @@ class SpooledScene:
         spool.close()
         names = table.dtype.names or ()
         return Points(
-            self._from_minimum(table["xyz"]),
+            self._from_origin(table["xyz"]),
             {name: table[name].copy() for name in names if name not in _OWN_COLUMNS},
             rows=table["row"].copy(),
             superpoints=table["superpoints"].copy() if "superpoints" in names else None,
         )
 
-    def _from_minimum(self, coordinates: np.ndarray, axis: int | slice = slice(None)) -> np.ndarray:
+    def _from_origin(self, coordinates: np.ndarray, axis: int | slice = slice(None)) -> np.ndarray:
         """Scans lie exactly on voxel borders. Rounding removes the last bits, which depend on the origin.
 
         A model that must not depend on how a file was written gets at most 250 steps a voxel, which also removes
@@ -120,7 +124,7 @@ class SpooledScene:
         """
         is_steady = self._preprocessing.voxel_point == "central"
         decimals = -math.floor(math.log10(self._voxel_size / (25 if is_steady else 1e5)))
-        return np.round(coordinates - self.low[axis], decimals)
+        return np.round(coordinates - (self.low if self._origin is None else self._origin)[axis], decimals)
 
 
 def _to_records(points: Points, rows: np.ndarray | None) -> np.ndarray:

@@ -75,12 +75,6 @@ class Block:
         self.voter_of_point = self._voxel_of_point if self._voxels_vote else np.arange(len(points))
         # A tile that sees none of the scene's own points lies wholly in a borrowed margin.
         self.tiles = [tile for tile in plan_tiles(self._centres, box, tiling) if self._own_points[tile.voxels].any()]
-        num_own = np.count_nonzero(self.rows >= 0)
-        fits = len(self._shown) <= tiling.max_points and num_own < len(points)
-        if fits and len(self.tiles) == 1 and self.count_owned(self.tiles[0]) == num_own:
-            # A small scene sees all that it has borrowed, as it would if the files were one.
-            voxels, owned = np.arange(len(self._shown)), box.contains(self._centres.T)
-            self.tiles = [Tile(voxels, np.ones(len(voxels), np.float32), owned, box)]
 
     def passes(self) -> Iterator[Pass]:
         for tile in self.tiles:

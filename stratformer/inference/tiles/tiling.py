@@ -28,13 +28,11 @@ class Box:
     high: np.ndarray
 
     @classmethod
-    def of_scene(cls, last_centre: np.ndarray, shift: float) -> Box:
-        """The box to halve for a scene whose voxel centres run from 0.5 to `last_centre`."""
-        size = last_centre + 0.5
-        if not shift:
-            return cls(np.zeros(3), size)
-        low = -(shift % size)
-        return cls(low, low + 2 * size)  # Twice the size keeps the tiles' widths and moves only the cuts.
+    def of_scene(cls, first: np.ndarray, last: np.ndarray, shift: float) -> Box:
+        """The box to halve for a scene whose voxel centres run from `first` to `last`."""
+        size = last - first + 1
+        low = first - 0.5 - shift % size
+        return cls(low, low + (2 if shift else 1) * size)  # Twice the size keeps the tiles' widths and moves the cuts.
 
     @property
     def size(self) -> np.ndarray:
