@@ -174,6 +174,7 @@ void backward(const sf_attention& problem, const Upstream& upstream, const sf_at
     for (int64_t t = schedule.tiles_of(w).begin; t < schedule.tiles_of(w).end; ++t) {
       is_dense(problem, tiles[t]) ? dense.run(tiles[t]) : workers[w]->run(tiles[t]);
     }
+    dense.finish();
   });
   for (RowSums* rows : {&sums.q, &sums.k, &sums.v}) rows->finish();
   parallel_workers(problem.num_bins ? schedule.head_parts : 1, [&](int64_t head_part) {

@@ -47,4 +47,20 @@ SF_INLINE void for_pieces(int64_t first, int64_t end, Body&& body) {
   }
 }
 
+// Calls finish(row, v, sum) with vector v of every row of left x right, which is `Vectors` wide.
+template <int Vectors, class Finish>
+SF_INLINE void multiply_strip(Left left, Right right, int64_t rows, int64_t depth, Finish&& finish) {
+  for_pieces<kBlockRows>(0, rows, [&](auto size, int64_t row) SF_INLINE_LAMBDA {
+    const auto left_row = [&](int i) SF_INLINE_LAMBDA { return left.data + (row + i) * left.row_stride; };
+    const auto finish_row = [&](int i, int v, Vec sum) SF_INLINE_LAMBDA { finish(row + i, v, sum); };
+    multiply_block<decltype(size)::value, Vectors>(left_row, left.depth_stride, right, depth, finish_row);
+  });
+}
+
+// Calls body(vectors as a type, first vector) for the strips of a matrix.
+template <class Body>
+SF_INLINE void for_strips(int64_t columns, Body&& body) {
+  for_pieces<kBlockVectors>(0, vecs_for(columns), body);
+}
+
 }  // namespace sf

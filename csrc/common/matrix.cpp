@@ -7,15 +7,12 @@ namespace {
 constexpr int64_t kCacheRows = 96, kCacheDepth = 384;
 
 template <int Vectors>
-void multiply_strip(float* out, int64_t stride, Start start, Left left, Right right, int64_t rows, int64_t depth) {
-  for_pieces<kBlockRows>(0, rows, [&](auto size, int64_t row) SF_INLINE_LAMBDA {
-    const auto left_row = [&](int i) SF_INLINE_LAMBDA { return left.data + (row + i) * left.row_stride; };
-    // Adding the start last hides its cache misses behind the next block, and keeps long sums accurate.
-    const auto finish = [&](int i, int v, Vec sum) SF_INLINE_LAMBDA {
-      if (start.data) sum += Vec::load(start.data + (row + i) * start.row_stride + v * kLanes);
-      sum.store(out + (row + i) * stride + v * kLanes);
-    };
-    multiply_block<decltype(size)::value, Vectors>(left_row, left.depth_stride, right, depth, finish);
+SF_NOINLINE void store_strip(float* out, int64_t stride, const float* start, int64_t start_stride, const Left& left,
+                             const Right& right, int64_t rows, int64_t depth) {
+  // Adding the start last hides its cache misses behind the next block, and keeps long sums accurate.
+  multiply_strip<Vectors>(left, right, rows, depth, [&](int64_t row, int v, Vec sum) SF_INLINE_LAMBDA {
+    if (start) sum += Vec::load(start + row * start_stride + v * kLanes);
+    sum.store(out + row * stride + v * kLanes);
   });
 }
 
@@ -25,12 +22,12 @@ void multiply(const Target& out, Start start, const Left& left, const Right& rig
   for (int64_t row = 0; row < rows; row += kCacheRows) {
     for (int64_t k = 0; k < depth; k += kCacheDepth) {
       const Left part{left.data + row * left.row_stride + k * left.depth_stride, left.row_stride, left.depth_stride};
-      for_pieces<kBlockVectors>(0, vecs_for(out.columns), [&](auto size, int64_t vector) {
+      for_strips(out.columns, [&](auto size, int64_t vector) {
         Start added = k ? out.start() : start;
         if (added.data) added.data += row * added.row_stride + vector * kLanes;
-        multiply_strip<decltype(size)::value>(out.row(row) + vector * kLanes, out.stride, added, part,
-                                              right.from(k, vector), std::min(kCacheRows, rows - row),
-                                              std::min(kCacheDepth, depth - k));
+        store_strip<decltype(size)::value>(out.row(row) + vector * kLanes, out.stride, added.data, added.row_stride,
+                                           part, right.from(k, vector), std::min(kCacheRows, rows - row),
+                                           std::min(kCacheDepth, depth - k));
       });
     }
   }
@@ -70,7 +67,8 @@ void Packed::load(const Left& matrix, int64_t depth, int64_t columns) {
   if (matrix.depth_stride == 1) {
     for (int64_t k = 0; k < depth; ++k) {
       for_vectors(columns, [&](int64_t column, int64_t lanes) {
-        Vec::load(matrix.data + k * matrix.row_stride + column, lanes).store(data_.data() + column * depth + k * kLanes);
+        float* target = data_.data() + column * depth + k * kLanes;
+        Vec::load(matrix.data + k * matrix.row_stride + column, lanes).store(target);
       });
     }
     return;

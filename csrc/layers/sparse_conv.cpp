@@ -69,7 +69,7 @@ void convolve(const sf_neighbourhoods& table, const float* x, const float* weigh
         const TapPairs pairs(table, tap, begin, rows);
         if (pairs.count == 0) continue;
         weights.load(tap_weights(tap, column), inputs, columns);
-        for_pieces<kBlockVectors>(0, vecs_for(columns), [&](auto size, int64_t vector) {
+        for_strips(columns, [&](auto size, int64_t vector) {
           add_strip<decltype(size)::value>(pairs, x, inputs, weights.right().from(0, vector),
                                            sums.row(0) + vector * kLanes, sums.stride);
         });

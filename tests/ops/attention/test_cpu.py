@@ -62,7 +62,7 @@ def test_any_call_matches_the_reference(case, data):
         Case(((1, 40_000),), "offsets", heads=1, magnitude=30.0),
         Case(((128, 1600), *((128, 200),) * 15), heads=1, width=4, value_width=4, tables=TABLES),
         Case(((60, 70),) * 130, "offsets", heads=1, width=4, value_width=4, tables=TABLES),
-        Case(((30, 4200), (150, 60)), heads=1, width=18),
+        Case(((30, 4200), (150, 60), (520, 300)), heads=1, width=18),
     ],
     ids=["shared keys", "cut key lists", "one query", "more parts than threads", "likewise, no key shared", "dense"],
 )
