@@ -18,6 +18,13 @@ SF_API int sf_nearest(const double* xyz, const int64_t* offsets, int64_t scenes,
                       const double* queries, const int64_t* query_offsets, const int64_t* visit, int64_t k,
                       double limit, const int64_t* labels, int32_t* rows, double* distances, int64_t threads);
 
+// planes [count, 6]: the normal, offset, thickness and spread of the plane through each point's neighbours [count, k].
+SF_API int sf_fit_planes(const float* xyz, const int32_t* neighbours, int64_t count, int64_t k, float* planes,
+                         int64_t threads);
+
+// patches [count]: the lowest row that links between neighbours [count, k] of one label join to each row.
+SF_API int sf_patches(const int32_t* neighbours, const int64_t* labels, int64_t count, int64_t k, int64_t* patches);
+
 // Numbers the distinct rows of cells [N, 3] in order of appearance, apart for each scene.
 SF_API int sf_label_cells(const int64_t* cells, const int64_t* offsets, int64_t scenes, int64_t* labels,
                           int64_t* first_rows, int64_t* label_count);

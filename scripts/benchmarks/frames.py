@@ -18,7 +18,7 @@ from stratformer.data.samples import collate
 from stratformer.io import PointCloud, read_cloud
 
 
-def overhead(predictor: Predictor, cloud: PointCloud, rounds: int = 15) -> str:
+def overhead(predictor: Predictor, cloud: PointCloud, rounds: int = 41) -> str:
     model, preprocessing = predictor.checkpoint.model, predictor.checkpoint.preprocessing
     points = preprocessing.select(cloud, "the frame")
     anchor = points.bounds()[0]
@@ -28,13 +28,15 @@ def overhead(predictor: Predictor, cloud: PointCloud, rounds: int = 15) -> str:
     def model_alone() -> Any:
         return model(collate([sample], model.geometry_builder))
 
-    seconds = np.zeros((rounds, 2))
-    for turn, column in np.ndindex(seconds.shape):
-        start = time.process_time()
+    seconds = np.zeros((rounds, 2, 2))
+    for turn, column in np.ndindex(rounds, 2):
+        start = time.perf_counter(), time.process_time()
         predictor.predict(cloud) if column else model_alone()
-        seconds[turn, column] = time.process_time() - start
-    alone, whole = 1000 * np.median(seconds, axis=0)
-    return f"{len(cloud):,} points: {whole:.0f} CPU ms, geometry and network {alone:.0f}: {whole / alone:.2f} times"
+        seconds[turn, :, column] = time.perf_counter() - start[0], time.process_time() - start[1]
+    return "\n".join(
+        f"{len(cloud):,} points: {whole:.0f} {unit}, geometry and network {alone:.0f}: {whole / alone:.2f} times"
+        for unit, (alone, whole) in zip(("ms", "CPU ms"), 1000 * np.median(seconds, axis=0), strict=True)
+    )
 
 
 def ranking(predictor: Predictor, clouds: list[PointCloud]) -> str:

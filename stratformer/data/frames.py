@@ -58,7 +58,7 @@ def require_map_coordinates(xyz: np.ndarray, source: str) -> None:
     """Refuses degrees and Earth-centred coordinates that no CRS declares, given a sample of the scan."""
     if len(xyz) < 100:
         return
-    low, high = np.quantile(xyz, [0.01, 0.99], axis=0)
+    low, high = np.sort(xyz, axis=0)[[len(xyz) // 100, -1 - len(xyz) // 100]]
     across = (high - low)[:2].max()
     # A degree is some 100 km, so beside heights in metres the scene becomes a needle.
     if np.abs([low[:2], high[:2]]).max() <= 360 and 0 < across < min(1, (high - low)[2] / 100):

@@ -14,7 +14,7 @@ from stratformer.checkpoint.format import Checkpoint
 from stratformer.checkpoint.settings import InstanceSettings
 from stratformer.data.points import Points
 from stratformer.errors import InputError
-from stratformer.inference.instances.extraction import SceneInstances, extract_instances
+from stratformer.inference.instances.extraction import SceneInstances, class_probabilities, extract_instances
 from stratformer.inference.network import Network
 from stratformer.inference.plausibility import warn_about_spacing
 from stratformer.inference.prefetch import prefetch
@@ -139,7 +139,7 @@ class Engine:
 
     def _fetch(self, job: _Job, output: Any, features: torch.Tensor | None) -> None:
         logits = output.semantic_logits if self._checkpoint.is_panoptic else output
-        probabilities = logits.float().softmax(dim=1)
+        probabilities = class_probabilities(logits)
         answers = (probabilities if features is None else torch.cat([probabilities, features], dim=1)).cpu().numpy()
         if not np.isfinite(answers).all():
             raise InputError(
@@ -148,7 +148,7 @@ class Engine:
             )
         job.answers = np.split(answers, job.batch.offsets[1:-1].tolist())
         if self._checkpoint.is_panoptic and any(given.look.is_first for given in job.inputs):
-            job.instances = extract_instances(output, self._instances)
+            job.instances = extract_instances(output, self._instances, [given.sample.xyz for given in job.inputs])
 
     def _add_instances(self, job: _Job) -> None:
         """A tile with more objects than the queries can find has its instances found again, in halves."""

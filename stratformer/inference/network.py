@@ -38,7 +38,6 @@ class Network:
 
     def __init__(self, checkpoint: Checkpoint, outputs: MutableMapping[str, bytes] | None = None) -> None:
         self._checkpoint, self._outputs = checkpoint, outputs
-        self._modules = list(checkpoint.model.modules())
         self.device = next(checkpoint.model.parameters()).device
 
     def batch(self, samples: Sequence[Sample]) -> PointBatch:
@@ -60,7 +59,7 @@ class Network:
     def _run(self, batch: PointBatch, with_features: bool) -> tuple[Any, Any]:
         model = self._checkpoint.model
         with self._inference():
-            batch = batch.to(self.device, non_blocking=True)
+            batch = batch if self.device.type == "cpu" else batch.to(self.device, non_blocking=True)
             return model.with_features(batch) if with_features else (model(batch), None)
 
     def _key(self, batch: PointBatch) -> str:
@@ -71,9 +70,10 @@ class Network:
 
     @contextmanager
     def _inference(self) -> Iterator[None]:
-        training = [module for module in self._modules if module.training]
+        model = self._checkpoint.model
+        training = [module for module in model.modules() if module.training] if model.training else []
         if training:
-            self._checkpoint.model.eval()
+            model.eval()
         try:
             with torch.no_grad():
                 yield

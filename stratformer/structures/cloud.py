@@ -206,7 +206,7 @@ def parse_crs(description: Any) -> Any:
 
 def blank_filler(xyz: np.ndarray) -> np.ndarray:
     """[N, 3] with NaN in place of the 0, 0, 0 rows that a scanner writes where it had no return."""
-    at_origin = (xyz == 0).all(axis=1)
+    at_origin = (xyz[:, 0] == 0) & (xyz[:, 1] == 0) & (xyz[:, 2] == 0)
     return np.where(at_origin[:, None], np.nan, xyz) if at_origin.sum() >= LEAST_FILLER_ROWS else xyz
 
 

@@ -3,6 +3,9 @@ import pytest
 from scipy.spatial import cKDTree
 
 from stratformer.data.features.local_shape import fit_planes
+from tests.ops.geometry_cases import kernels  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("kernels")
 
 
 def test_planes_match_an_eigendecomposition():

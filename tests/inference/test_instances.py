@@ -10,8 +10,10 @@ from stratformer.checkpoint.settings import InstanceSettings
 from stratformer.errors import InputError
 from stratformer.inference.instances.confidence import object_scores
 from stratformer.inference.instances.extraction import extract_instances
-from stratformer.inference.instances.parts import connected_parts
+from stratformer.inference.instances.parts import connected_parts, rows_of_each, source_rows_without_specks
 from stratformer.models import PanopticOutput, QueryPrediction
+from stratformer.ops import native
+from tests.ops.geometry_cases import use_kernels
 
 SIZE = 100
 
@@ -96,7 +98,19 @@ def test_connected_parts_equal_those_of_the_full_distance_matrix(seed, size, dis
     xyz = np.random.default_rng(seed).random((size, 3))
     _, labels = connected_components(cdist(xyz, xyz) <= distance)
     expected = {tuple(np.flatnonzero(labels == label)) for label in set(labels)}
-    assert {tuple(rows) for rows in connected_parts(xyz, distance)} == expected
+    assert {tuple(rows) for rows in rows_of_each(connected_parts(xyz, distance))} == expected
+
+
+@pytest.mark.parametrize("name", native.ISAS)
+def test_the_compiled_search_for_specks_equals_the_plain_one(name, monkeypatch):
+    rng = np.random.default_rng(0)
+    xyz = rng.integers(0, 30, (2000, 3)).astype(np.float32)
+    labels = (xyz[:, 0] > 15) + 2 * (rng.random(2000) < 0.3)
+    use_kernels(name, monkeypatch)
+    compiled = source_rows_without_specks(xyz.copy(), labels, 10)
+    use_kernels("plain", monkeypatch)
+    np.testing.assert_array_equal(compiled, source_rows_without_specks(xyz, labels, 10))
+    assert 50 < np.count_nonzero(compiled != np.arange(2000)) < 1000
 
 
 def test_a_diverged_model_and_bad_settings_are_errors():

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from stratformer.ops.spatial.neighbours import knn
+from stratformer.ops import native
+from stratformer.ops.spatial.neighbours import own_neighbours
 
 _SQUARINGS = 6
 _RIDGE = np.diag([2e-6, 2e-6, 1e-6])[..., None]
@@ -31,13 +32,16 @@ class Planes(NamedTuple):
 
 def fit_planes(xyz: np.ndarray, count: int) -> Planes:
     """Fits a plane to the ``count`` nearest of float32 ``xyz`` [n, 3] around each point, itself included."""
-    points, offsets = torch.from_numpy(xyz), torch.tensor([0, len(xyz)])
-    neighbours = knn(points, offsets, points, offsets, min(count, len(xyz)))[0].numpy().T.copy()
+    neighbours = own_neighbours(xyz, count)
+    if native.available():
+        points, planes = np.ascontiguousarray(xyz, np.float32), np.empty((len(xyz), 6), np.float32)
+        native.call("sf_fit_planes", points, neighbours, *neighbours.shape, planes, torch.get_num_threads())
+        return Planes(planes[:, :3], *planes.T[3:])
     # Points come last in every array, because NumPy is slow on many tiny matrices.
-    patches = np.stack([axis.take(neighbours) - axis for axis in np.ascontiguousarray(xyz.T)])  # [3, count, n]
+    patches = np.stack([axis.take(neighbours.T) - axis for axis in np.ascontiguousarray(xyz.T)])  # [3, count, n]
     centroids = patches.mean(axis=1)
     patches -= centroids[:, None]
-    covariance = np.einsum("akn,bkn->abn", patches, patches).astype(np.float64) / len(neighbours)
+    covariance = np.einsum("akn,bkn->abn", patches, patches).astype(np.float64) / neighbours.shape[1]
     return planes_from(covariance, centroids)
 
 

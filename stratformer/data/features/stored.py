@@ -47,7 +47,9 @@ class Colour(_Stored):
             return cloud.colour() if cloud.has_colour else np.zeros((len(cloud), 3))
         if not cloud.has_colour:
             raise lacking(self, "colour (red, green and blue)", describe_fields(cloud), source)
-        return np.where(cloud.missing("colour")[:, None], np.float32("nan"), cloud.colour())
+        colour = cloud.colour()
+        colour[cloud.missing("colour")] = np.nan
+        return colour
 
 
 @settings()

@@ -1,12 +1,12 @@
 """From a panoptic model's output to scored masks and to a disjoint labelling."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import expit
 
 from stratformer.checkpoint.settings import InstanceSettings
 from stratformer.inference.instances.confidence import USUAL, object_scores
@@ -70,15 +70,22 @@ class _Candidates(NamedTuple):
         return _Candidates(self.probabilities[index], self.scores[index])
 
 
-def extract_instances(output: PanopticOutput, settings: InstanceSettings | None = None) -> list[SceneInstances]:
-    """Decode the final prediction of each scene in a batch."""
+def extract_instances(
+    output: PanopticOutput, settings: InstanceSettings | None = None, positions: Sequence[np.ndarray] = ()
+) -> list[SceneInstances]:
+    """Decode the final prediction of each scene in a batch.
+
+    Args:
+        positions: each scene's `Sample.xyz`, for speed: a feature may have found its neighbours already.
+    """
     settings = InstanceSettings() if settings is None else settings
     final = output.predictions[-1]
     # Scans are mostly background, which no mask reaches. Only the other voxels' masks are fetched and worked on.
     strongest = _to_host(final.mask_logits.amax(1))
-    reached = np.flatnonzero(expit(strongest) > _LEAST_MASK_PROBABILITY)
-    xyz, semantic = _to_host(output.xyz), _to_host(output.semantic_logits.float().softmax(1))
-    masks, classes = _to_host(final.mask_logits[reached]), _to_host(final.class_logits.float().softmax(2))[..., :-1]
+    reached = np.flatnonzero(strongest > np.log(_LEAST_MASK_PROBABILITY / (1 - _LEAST_MASK_PROBABILITY)))
+    xyz, semantic = _to_host(output.xyz), _to_host(class_probabilities(output.semantic_logits))
+    masks = _to_host(final.mask_logits[reached].float().sigmoid())
+    classes = _to_host(final.class_logits.float().softmax(2))[..., :-1]
     ious = None if final.iou_logits is None else _to_host(final.iou_logits.float().sigmoid())
     require(
         all(np.isfinite(values).all() for values in (semantic, strongest, classes, 0 if ious is None else ious)),
@@ -88,13 +95,10 @@ def extract_instances(output: PanopticOutput, settings: InstanceSettings | None 
     for b, (start, end) in enumerate(pairwise(output.offsets.tolist())):
         ours = slice(*np.searchsorted(reached, [start, end]))
         centres = None if output.centres is None else _to_host(output.centres[start:end])
-        is_thing = semantic[start:end].T[things].sum(axis=0)
-        scene = _Scene(xyz[start:end], semantic[start:end], is_thing, centres, reached[ours] - start)
-        expected_iou = None if ious is None else ious[b, used[b]]
-        probabilities = expit(masks[ours].T[used[b]])
-        found = _candidates(
-            probabilities, classes[b, used[b]], expected_iou, xyz[reached[ours]], settings.split_distance
-        )
+        points, is_thing = positions[b] if positions else xyz[start:end], semantic[start:end].T[things].sum(axis=0)
+        scene = _Scene(points, semantic[start:end], is_thing, centres, reached[ours] - start)
+        expected_ious = None if ious is None else ious[b, used[b]]
+        found = _candidates(masks[ours].T[used[b]], classes[b, used[b]], expected_ious, scene, settings)
         best_masks, best_things, best_scores = _scored_masks(found, settings)
         whole_masks = np.zeros((len(best_masks), end - start), bool)
         whole_masks[:, scene.reached] = best_masks
@@ -106,32 +110,40 @@ def extract_instances(output: PanopticOutput, settings: InstanceSettings | None 
     return results
 
 
+def class_probabilities(logits: torch.Tensor) -> torch.Tensor:
+    """The softmax of [n, classes], which torch takes several times faster along the first axis."""
+    return logits.float().T.softmax(0).T
+
+
 def _to_host(values: torch.Tensor) -> np.ndarray:
     return values.detach().float().cpu().numpy()
 
 
 def _candidates(
-    probabilities: np.ndarray, classes: np.ndarray, ious: np.ndarray | None, xyz: np.ndarray, split: float | None
+    probabilities: np.ndarray, classes: np.ndarray, ious: np.ndarray | None, scene: _Scene, settings: InstanceSettings
 ) -> _Candidates:
     """The non-empty masks, or their parts, by falling best score."""
-    masks, scores = [], []
-    for query, probability in enumerate(probabilities):
-        rows = np.flatnonzero(probability > 0.5)
-        if not len(rows):
-            continue
-        for part in [rows] if split is None else [rows[members] for members in connected_parts(xyz[rows], split)]:
-            mask = probability
-            if split is not None:
-                mask = np.zeros_like(probability)
-                mask[part] = probability[part]
-            # A predicted IoU belongs to the whole mask, so its parts share it.
-            expected_iou = 1.0 if ious is None else ious[query] * len(part) / len(rows)
-            masks.append(mask)
-            scores.append(classes[query] * probability[part].mean() * expected_iou)
-    if not masks:
-        return _Candidates(probabilities[:0], classes[:0])
-    order = np.argsort(-np.max(scores, axis=1), kind="stable")
-    return _Candidates(np.stack([masks[c] for c in order]), np.stack(scores)[order])
+    whole_sizes = (probabilities > 0.5).sum(axis=1, dtype=np.float32)
+    queries = np.flatnonzero(whole_sizes)
+    if (distance := settings.split_distance) is None or not len(queries):
+        probabilities = probabilities[queries]
+    else:
+        parts = [_parts(probabilities[query], scene.xyz[scene.reached], distance) for query in queries]
+        queries, probabilities = queries.repeat(list(map(len, parts))), np.concatenate(parts)
+    masks = probabilities > 0.5
+    sizes = masks.sum(axis=1, dtype=np.float32)
+    quality = (probabilities * masks).sum(axis=1) / sizes
+    if ious is not None:  # A predicted IoU belongs to the whole mask, so its parts share it.
+        quality *= ious[queries] * sizes / whole_sizes[queries]
+    found = _Candidates(probabilities, classes[queries] * quality[:, None])
+    return found.take(np.argsort(-found.scores.max(axis=1), kind="stable"))
+
+
+def _parts(probability: np.ndarray, xyz: np.ndarray, distance: float) -> np.ndarray:
+    """[parts, n]: a mask's `probability` [n] on each of its connected parts, and 0 elsewhere."""
+    part = np.full(len(xyz), -1)
+    part[probability > 0.5] = connected_parts(xyz[probability > 0.5], distance)
+    return probability * (part == np.arange(part.max() + 1)[:, None])
 
 
 def _scored_masks(found: _Candidates, settings: InstanceSettings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -149,9 +161,9 @@ def _distinct(masks: np.ndarray, duplicate_iou: float) -> np.ndarray:
     common = inside @ inside.T
     sizes = common.diagonal()
     duplicates = common > duplicate_iou * (sizes[:, None] + sizes - common)
-    kept = np.zeros(len(masks), dtype=bool)
-    for c in range(len(masks)):
-        kept[c] = not duplicates[c, kept].any()
+    kept = np.ones(len(masks), dtype=bool)
+    for c in filter(kept.__getitem__, range(len(masks))):
+        kept[c + 1 :] &= ~duplicates[c, c + 1 :]
     return np.flatnonzero(kept)
 
 

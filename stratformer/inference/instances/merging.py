@@ -13,10 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
-from stratformer.inference.tiles.spool import ROWS_PER_PAGE, Spool, records
+from stratformer.inference.instances.parts import connected
+from stratformer.inference.tiles.spool import ROWS_PER_PAGE, Spool
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class InstanceMerger:
         self._tile += [none] * (len(classes) + 1)
         self._classes += [-1, *classes.tolist()]
         self._scores += [[0.0, 0.0], *scores.tolist()]
-        self._spool.append_by_page(records(row=rows, claim=none + 1 + instances.astype(np.int64), owned=owned))
+        self._spool.append_by_page(row=rows, claim=none + 1 + instances, owned=owned)
 
     def owners_claims(self, page: int, num_rows: int) -> np.ndarray:
         """int64 [num_rows]: the claim that counts for each row of a page, or -1 for a row in no tile."""
@@ -78,8 +77,7 @@ class InstanceMerger:
 
         group = np.arange(len(real))
         if links := self._links(views, sizes):
-            graph = coo_array((np.ones(len(links)), tuple(np.array(links).T)), shape=(len(classes), len(classes)))
-            group = np.unique(connected_components(graph, directed=False)[1][real], return_inverse=True)[1]
+            group = np.unique(connected(links, len(classes))[real], return_inverse=True)[1]
         weighted = [np.bincount(group, column * sizes[real]) for column in scores[real].T]
         group_scores = np.array(weighted) / np.bincount(group, sizes[real])
         points_by_class = np.zeros((group.max() + 1, classes.max() + 1), np.int64)
@@ -96,10 +94,10 @@ class InstanceMerger:
         views: Counter[tuple[int, int]] = Counter()
         for page in self._spool.keys():  # noqa: SIM118
             owners = self.owners_claims(page, min(self._num_rows, ROWS_PER_PAGE))
-            sizes += np.bincount(owners[owners >= 0], minlength=num_claims)
+            sizes += np.bincount(owners + 1, minlength=num_claims + 1)[1:]
             for piece in self._spool.pieces(page):
-                seen = piece[~piece["owned"]]
-                pairs = owners[seen["row"] % ROWS_PER_PAGE] * num_claims + seen["claim"]
+                seen = np.flatnonzero(~piece["owned"])
+                pairs = owners[piece["row"][seen] % ROWS_PER_PAGE] * num_claims + piece["claim"][seen]
                 for pair, count in zip(*np.unique(pairs, return_counts=True), strict=True):
                     views[divmod(int(pair), num_claims)] += int(count)
         return sizes, views

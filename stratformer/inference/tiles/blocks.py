@@ -12,14 +12,13 @@ from stratformer.checkpoint.settings import Tiling
 from stratformer.data.points import Points
 from stratformer.data.preprocessing import Preprocessing
 from stratformer.errors import InputError
-from stratformer.inference.tiles.spool import Spool, records
+from stratformer.inference.tiles.spool import Columns, Spool
 from stratformer.inference.tiles.tiling import Box, voxel_centres
 
 POINTS_PER_BLOCK = 1_000_000
 _WIDEST_SCENE = 2.0**36  # voxels; float64 then still resolves a small part of one
 _GRID_PERIOD = 64  # voxels; the coarser grids of features and networks repeat after so many
 _RIM = 8  # voxels beside a scene that its tiles cover too: a voxel on the border may be shown by a borrowed point
-_OWN_COLUMNS = ("xyz", "row", "superpoints")
 
 
 class SpooledScene:
@@ -54,7 +53,7 @@ class SpooledScene:
         if len(points):
             low, high = points.bounds()
             self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
-            self._spool.append(_to_records(points, points.rows))
+            self._spool.append(_columns(points, points.rows))
 
     def widen(self, low: np.ndarray, high: np.ndarray, wholly: bool) -> None:
         """Take on the grids of the scan from `low` to `high` that holds this scene, and if `wholly` its tiles."""
@@ -68,7 +67,7 @@ class SpooledScene:
         near = points.take(beyond <= self.reach)
         if near.superpoints is not None:
             near.superpoints = -2 - near.superpoints  # Keeps their ids apart from ours.
-        self._spool.append(_to_records(near, np.full(len(near), -1)))
+        self._spool.append(_columns(near, np.full(len(near), -1)))
 
     def blocks(self) -> Iterator[tuple[Points, Box]]:
         """Each block's points, measured from the corner of the grids, and the box that it owns. Can be run once."""
@@ -90,8 +89,8 @@ class SpooledScene:
     def _divide(self, spool: Spool, box: Box) -> Iterator[tuple[Spool, Box]]:
         axis = int(np.argmax(box.size[:2]))  # Never z: a height needs its whole column.
         # Halves much narrower than their margins would repeat the same points many times.
-        if spool.num_records <= POINTS_PER_BLOCK or box.size[axis] <= max(2 * self._reach, self._tiling.full_width):
-            if spool.num_records:
+        if spool.num_rows <= POINTS_PER_BLOCK or box.size[axis] <= max(2 * self._reach, self._tiling.full_width):
+            if spool.num_rows:
                 yield spool, box
             return
         halves = box.halves(axis)
@@ -99,22 +98,18 @@ class SpooledScene:
         cut = halves[0].high[axis]
         for piece in spool.pieces():
             position = voxel_centres(self._from_origin(piece["xyz"][:, axis], axis), self._voxel_size)
-            lower.append(piece.compress(position < cut + self._reach))
-            upper.append(piece.compress(position >= cut - self._reach))
+            for half, near in ((lower, position < cut + self._reach), (upper, position >= cut - self._reach)):
+                half.append({name: column.compress(near, axis=0) for name, column in piece.items()})
         spool.close()
         yield from self._divide(lower, halves[0])
         yield from self._divide(upper, halves[1])
 
     def _load(self, spool: Spool) -> Points:
-        table = np.concatenate(list(spool.pieces()))
+        pieces = list(spool.pieces())
         spool.close()
-        names = table.dtype.names or ()
-        return Points(
-            self._from_origin(table["xyz"]),
-            {name: table[name].copy() for name in names if name not in _OWN_COLUMNS},
-            rows=table["row"].copy(),
-            superpoints=table["superpoints"].copy() if "superpoints" in names else None,
-        )
+        table = {name: np.concatenate([piece.pop(name) for piece in pieces]) for name in list(pieces[0])}
+        xyz, rows, superpoints = table.pop("xyz"), table.pop("row"), table.pop("superpoints", None)
+        return Points(self._from_origin(xyz), table, rows, superpoints=superpoints)
 
     def _from_origin(self, coordinates: np.ndarray, axis: int | slice = slice(None)) -> np.ndarray:
         """Scans lie exactly on voxel borders. Rounding removes the last bits, which depend on the origin.
@@ -127,7 +122,7 @@ class SpooledScene:
         return np.round(coordinates - (self.low if self._origin is None else self._origin)[axis], decimals)
 
 
-def _to_records(points: Points, rows: np.ndarray | None) -> np.ndarray:
+def _columns(points: Points, rows: np.ndarray | None) -> Columns:
     assert rows is not None
     superpoints = {} if points.superpoints is None else {"superpoints": points.superpoints}
-    return records(xyz=points.xyz, row=rows, **superpoints, **points.attributes)
+    return {"xyz": points.xyz, "row": rows, **superpoints, **points.attributes}

@@ -12,7 +12,7 @@ from stratformer.inference.instances.extraction import SceneInstances
 from stratformer.inference.instances.merging import InstanceMerger, MergedInstances
 from stratformer.inference.tiles.blocks import SpooledScene
 from stratformer.inference.tiles.passes import Block
-from stratformer.inference.tiles.spool import ROWS_PER_PAGE, Spool, records
+from stratformer.inference.tiles.spool import ROWS_PER_PAGE, Spool
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class SceneVotes:
         self._spool = Spool(scene.scratch)
         self._block: Block | None = None
         self._block_votes = np.zeros((0, num_classes), np.float32)
+        self._voted = np.zeros(0, bool)
         self._last_page: tuple[int, dict[str, np.ndarray]] | None = None
         self._merger = InstanceMerger(scene.scratch) if panoptic else None
         self._corrections = Spool(scene.scratch)
@@ -64,7 +65,9 @@ class SceneVotes:
             self._finish_block()
             self._block = block
             self._block_votes = np.zeros((block.voter_of_point.max() + 1, votes.shape[1]), np.float32)
-        self._block_votes[voters] += votes
+            self._voted = np.zeros(len(self._block_votes), bool)
+        _add_rows(self._block_votes, voters, votes)
+        self._voted[voters] = True
 
     def add_instances(
         self, rows: np.ndarray, owned: np.ndarray, voxels: np.ndarray, found: SceneInstances, likeliest: np.ndarray
@@ -80,7 +83,7 @@ class SceneVotes:
         scores = np.column_stack([found.instance_scores, found.object_scores])
         self._merger.add_tile(rows, owned, found.instance[voxels], found.instance_classes, scores)
         corrected = owned & ((found.semantic != likeliest) & (found.instance < 0))[voxels]
-        self._corrections.append_by_page(records(row=rows[corrected], label=found.semantic[voxels[corrected]]))
+        self._corrections.append_by_page(row=rows[corrected], label=found.semantic[voxels[corrected]])
         self._num_tiles += 1
         self._first_tile = (rows, voxels, found) if self._num_tiles == 1 else None
 
@@ -110,9 +113,9 @@ class SceneVotes:
     def _finish_block(self) -> None:
         if (block := self._block) is None:
             return
-        points = np.flatnonzero((block.rows >= 0) & np.asarray(self._block_votes.any(axis=1))[block.voter_of_point])
+        points = np.flatnonzero((block.rows >= 0) & self._voted[block.voter_of_point])
         votes = self._block_votes.take(block.voter_of_point[points], axis=0)
-        self._spool.append_by_page(records(row=block.rows[points], votes=votes))
+        self._spool.append_by_page(row=block.rows[points], votes=votes)
         self._block, self._block_votes = None, self._block_votes[:0].copy()
 
     @cached_property
@@ -131,8 +134,7 @@ class SceneVotes:
         num_rows = min(ROWS_PER_PAGE, self.scene.num_rows - first_row)
         votes = np.zeros((num_rows, self._block_votes.shape[1]), np.float32)
         for piece in self._spool.pieces(page):
-            rows = piece["row"] - first_row
-            votes[rows] = votes.take(rows, axis=0) + piece["votes"]
+            _add_rows(votes, piece["row"] - first_row, piece["votes"])
         totals = sum(votes.T[: self._num_classes], np.zeros(num_rows, np.float32))
         votes /= np.where(totals > 0, totals, 1)[:, None]
         probabilities, features = np.split(votes, [self._num_classes], axis=1)
@@ -147,6 +149,12 @@ class SceneVotes:
         if features.shape[1]:
             columns["features"] = features
         return {**columns, "scores": probabilities[np.arange(num_rows), labels]}
+
+
+def _add_rows(sums: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
+    """`sums[rows] += values`. NumPy stores short rows several times faster as single items."""
+    item = f"V{sums.itemsize * sums.shape[1]}"
+    sums.view(item).put(rows, np.add(sums.take(rows, axis=0), values, order="C", dtype=sums.dtype).view(item))
 
 
 def instance_masks(instances: np.ndarray, num_instances: int) -> sparse.csr_array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from numbers import Integral
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch import Tensor
 from stratformer.errors import InputError
 from stratformer.ops.spatial.coordinates import host_offsets, host_points
 from stratformer.ops.spatial.point_tree import PointTree
+
+_own_neighbours: dict[int, np.ndarray] = {}  # by the id of a living array
 
 
 def knn(
@@ -59,3 +62,13 @@ def radius_neighbours(
     rows = tree.nearest(queries, query_bounds, int(k), radius=float(radius), visit=visit, distances=distances)
     dtype = torch.float64 if query_xyz.dtype == torch.float64 else torch.float32
     return torch.from_numpy(rows).to(device, torch.int64), torch.from_numpy(distances).to(device, dtype)
+
+
+def own_neighbours(xyz: np.ndarray, k: int) -> np.ndarray:
+    """int32 [n, min(k, n)]: `knn` among one scene's points. Later calls reuse it, so `xyz` must not be changed."""
+    k, rows = min(k, len(xyz)), _own_neighbours.get(id(xyz))
+    if rows is None or rows.shape[1] < k:
+        tree = PointTree(host_points(xyz), np.array([0, len(xyz)], np.int64))
+        rows = _own_neighbours[id(xyz)] = tree.nearest(tree.points, tree.offsets, k, visit=tree.order)
+        weakref.finalize(xyz, _own_neighbours.pop, id(xyz), None)
+    return np.ascontiguousarray(rows[:, :k])

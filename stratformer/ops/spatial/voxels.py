@@ -29,8 +29,7 @@ def voxel_sample(
     if not 0 < voxel_size < math.inf:
         raise InputError(f"voxel_size must be positive and finite, got {voxel_size!r}")
     corner = lowest_corner(points) if origin is None else host_points(np.reshape(origin, (1, -1)), "origin")
-    cells = points - corner
-    cells /= voxel_size
+    cells = (points - corner if corner.any() else points) / voxel_size
     np.floor(cells, out=cells)
     cells += 0.0  # turns -0.0 into 0.0, so that equal cells have equal bits; bits cannot overflow as a cast would
     voxel_of_point, rows = label_cells(cells.view(np.int64))

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import shapely
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from shapely.geometry.polygon import orient
 
+from stratformer.inference.instances.parts import connected, rows_of_each
 from stratformer.inference.results import OBJECT
 from stratformer.survey.products.pieces import Totals, closed
 
@@ -36,10 +35,9 @@ def join_pieces(parts: Mapping[Path, Mapping[str, Any]]) -> list[SurveyObject]:
     if not pieces:
         return []
     outlines = shapely.from_wkb([piece["outline"] for piece in pieces])
-    pairs = _meeting(pieces, outlines, files, parts)
-    _, groups = connected_components(coo_array((np.ones(len(pairs)), pairs.T), (len(pieces),) * 2), directed=False)
+    groups = connected(_meeting(pieces, outlines, files, parts), len(pieces))
     totals = Totals(*(np.array([piece[key] for piece in pieces], float) for key in Totals._fields)).merged(groups)
-    members = np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
+    members = rows_of_each(groups)
     objects: list[SurveyObject] = []
     for group in np.argsort(-totals.sums[:, 1] / totals.sums[:, 0], kind="stable"):
         rows, (points, scores), highs = members[group], totals.sums[group], totals.highs[group]
@@ -61,8 +59,8 @@ def join_pieces(parts: Mapping[Path, Mapping[str, Any]]) -> list[SurveyObject]:
 
 def _meeting(
     pieces: list[Mapping[str, Any]], outlines: np.ndarray, files: list[Path], parts: Mapping[Path, Mapping[str, Any]]
-) -> np.ndarray:
-    """Returns [n, 2], the pieces of one class that touch across the border of neighbouring files.
+) -> list[tuple[int, int]]:
+    """The pairs of pieces of one class that touch across the border of neighbouring files.
 
     Instances may touch without being one, so each joins only its best match in the other file, along a wide front.
     """
@@ -82,8 +80,7 @@ def _meeting(
             ) / 2 + links[one]:
                 fronts[one, other] = front
     best = {(one, files[other]): other for one, other in sorted(fronts, key=fronts.__getitem__)}
-    pairs += [(one, other) for (one, _), other in best.items() if best.get((other, files[one])) == one]
-    return np.array(pairs, np.int64).reshape(-1, 2)
+    return pairs + [(one, other) for (one, _), other in best.items() if best.get((other, files[one])) == one]
 
 
 def _tidied(outline: Any, link: float) -> Any:

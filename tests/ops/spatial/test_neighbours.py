@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 from stratformer.errors import InputError
 from stratformer.ops import farthest_point_sample, knn, radius_neighbours
+from stratformer.ops.spatial.neighbours import own_neighbours
 from tests.ops.geometry_cases import SHAPES, cloud, clouds, kernels, nearest_by_definition  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -90,3 +92,12 @@ def test_bad_input_is_named(change, message):
     good = {"query_xyz": xyz, "query_offsets": offsets, "key_xyz": xyz, "key_offsets": offsets, "radius": 1, "k": 2}
     with pytest.raises(InputError, match=message):
         radius_neighbours(**good | change)
+
+
+def test_own_neighbours_are_those_of_knn_and_are_forgotten_with_their_points():
+    offsets = torch.tensor([0, 50])
+    for seed in range(5):  # Each array may get the id of the last.
+        xyz = np.random.default_rng(seed).integers(0, 4, (50, 3)).astype(np.float32)
+        for k in (5, 12, 3, 60):
+            np.testing.assert_array_equal(own_neighbours(xyz, k), knn(xyz, offsets, xyz, offsets, min(k, 50))[0])
+        del xyz
