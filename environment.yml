@@ -13,17 +13,17 @@ dependencies:
   - pytorch>=2.8
   - pytorch_scatter
   - numpy>=1.26
-  - scipy>=1.11
+  - scipy>=1.11.4
   - lightning>=2.6
-  - torchmetrics>=1.4
+  - torchmetrics>=1.6
   - hydra-core>=1.3,<1.4
-  - laspy>=2.5
+  - laspy>=2.6.1
   - lazrs-python
   - filelock>=3.12
   - pyyaml>=6
   - tqdm>=4.66
   - psutil>=5.9
-  - pydantic>=2.7
+  - pydantic>=2.8
   - platformdirs>=4
   - joblib>=1.3
   - pyproj>=3.6

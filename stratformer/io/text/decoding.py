@@ -27,7 +27,7 @@ def encoding_of(file: SourceFile) -> str:
                 telling += page
     # Columns of numbers are neither tidy prose nor a language, so those two tests are off. Digits in UTF-16 have a 0.
     candidates = _WIDE if 0 in telling else _NARROW
-    match = from_bytes(telling, cp_isolation=candidates, threshold=100, language_threshold=2).best()
+    match = from_bytes(bytes(telling), cp_isolation=candidates, threshold=100, language_threshold=2).best()
     if match is None:
         raise InputError("it holds binary data, not text. Is its extension right?")
     return "utf_8_sig" if match.encoding == "utf_8" and match.bom else match.encoding
