@@ -1,11 +1,11 @@
-# Each target first creates .venv and installs what it needs. docs/install.md has the same steps without make.
+# Each target first creates .venv and installs what it needs. docs/install.md shows how to install without make.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard csrc/*.* csrc/*/*.h csrc/*/*.cpp)
 DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo install test lint benchmark sanitize fuzz check-gpu scatter
+.PHONY: demo install test lint reference benchmark sanitize fuzz check-gpu scatter
 
 demo: install
 	$(BIN)/stratformer train experiment=demo run_dir=$(DEMO_RUN)
@@ -24,6 +24,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/installed-dev
+	$(BIN)/python scripts/reference.py
 
 benchmark: .venv/installed-dev scatter
 	$(BIN)/python scripts/benchmarks/run.py $(ARGS)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from scripts import reference
 from stratformer.cli.main import main
 from tests.training.runs import ROOT
 
@@ -40,12 +41,14 @@ def lay_out_real_scans(shared):
 
 
 def shortened(words):
-    """Training takes two steps, and is logged to a file unless the command says otherwise."""
+    """Training takes two steps, on few rooms, and is logged to a file unless the command says otherwise."""
     if "train" not in words[:2] and "scripts/train.py" not in words:
         return words
     words = [word for word in words if not re.fullmatch(r"trainer\.max_steps=\d\d+", word)]
     given = {word.partition("=")[0] for word in words}
     defaults = {"trainer.max_steps": 2, "logger": "csv", "loader.workers": 0}
+    if "experiment=demo" in words:
+        defaults |= {"data.dataset.train_rooms": 4, "data.dataset.held_out_rooms": 1}
     return [*words, *(f"{key}={value}" for key, value in defaults.items() if key not in given)]
 
 
@@ -83,6 +86,10 @@ def test_commands_and_examples_run(page, tmp_path, monkeypatch, request):
             lay_out_real_scans(request.getfixturevalue("shared"))
         for line in filter(str.strip, text.replace("\\\n", " ").splitlines()):
             run(line, monkeypatch)
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "Run `make reference`."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
