@@ -18,9 +18,9 @@ def rotate_qk(qkv: Tensor, positions: Tensor, base: float) -> Tensor:
         )
     count, dtype = qkv.shape[3] // 6, torch.promote_types(qkv.dtype, torch.float32)
     frequencies = base ** (torch.arange(count, device=qkv.device, dtype=dtype) / -count)
-    angles = positions.to(dtype)[:, None, None, :, None] * frequencies
-    cos, sin = angles.cos(), angles.sin()
+    angles = positions.to(dtype)[:, :, None] * frequencies
+    angles = torch.cat([-angles, angles], dim=2).flatten(1)[:, None, None]  # whole heads, which vectorise
+    partners = torch.arange(6 * count, device=qkv.device).view(3, 2, count).flip(1).flatten()
     qk, v = qkv.split([2, 1], dim=1)
-    first, second = qk.unflatten(3, (3, 2, count)).unbind(4)
-    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], dim=4)
-    return torch.cat([turned.flatten(3).to(qkv.dtype), v], dim=1)
+    turned = torch.addcmul(qk * angles.cos(), qk.gather(3, partners.expand_as(qk)), angles.sin())
+    return torch.cat([turned.to(qkv.dtype), v], dim=1)
