@@ -5,6 +5,12 @@
 
 #include "common/matrix.h"
 
+#if defined(_MSC_VER)
+#define SF_UNROLL_TWICE
+#else
+#define SF_UNROLL_TWICE _Pragma("GCC unroll 2")
+#endif
+
 namespace sf {
 
 constexpr int kBlockVectors = kRegisterVecs >= 32 ? 3 : 1;
@@ -20,7 +26,7 @@ SF_INLINE void multiply_block(LeftRow&& left_row, int64_t left_step, Right right
     left[i] = left_row(i);
     for (int v = 0; v < Vectors; ++v) sums[i][v] = Vec::all(0.0f);
   }
-  for (int64_t k = 0; k < depth; ++k) {
+  SF_UNROLL_TWICE for (int64_t k = 0; k < depth; ++k) {
     Vec columns[Vectors];
     const float* row = right.data + k * right.depth_stride;
     for (int v = 0; v < Vectors; ++v) columns[v] = Vec::load(row + v * right.vector_stride);

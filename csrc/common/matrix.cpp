@@ -4,7 +4,7 @@ namespace sf {
 namespace {
 
 // The blocks of the operands that stay in the cache.
-constexpr int64_t kCacheRows = 96, kCacheDepth = 384;
+constexpr int64_t kCacheRows = 48, kCacheDepth = 384;
 
 template <int Vectors>
 SF_NOINLINE void store_strip(float* out, int64_t stride, const float* start, int64_t start_stride, const Left& left,

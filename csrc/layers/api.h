@@ -11,17 +11,17 @@ struct sf_dense_parameters {
 
 // With one layer:  y = residual + row_scale * first(LayerNorm(x))
 // With two:        y = x + row_scale * second(GELU(first(LayerNorm(x))))
-struct sf_dense_problem {
-  int64_t rows, in_channels, first_channels;
-  const float *x, *row_scale;
-  sf_dense_parameters parameters;
-};
-
-SF_API int sf_dense(const sf_dense_problem* problem, const float* residual, float* y, int64_t threads);
+SF_API int sf_dense(const float* x, int64_t rows, int64_t in_channels, int64_t first_channels, const float* row_scale,
+                    const sf_dense_parameters* parameters, const float* residual, float* y, int64_t threads);
 
 // Recomputes what it needs from x. grad_x may be null.
-SF_API int sf_dense_backward(const sf_dense_problem* problem, const float* grad_y, float* grad_x,
-                             const sf_dense_parameters* gradients, int64_t threads);
+SF_API int sf_dense_backward(const float* x, int64_t rows, int64_t in_channels, int64_t first_channels,
+                             const float* row_scale, const sf_dense_parameters* parameters, const float* grad_y,
+                             float* grad_x, const sf_dense_parameters* gradients, int64_t threads);
+
+// y = residual + GELU(weight * standardise(x) + bias), without a step whose flag is 0. `residual` may be null.
+SF_API int sf_normalise(const float* x, int64_t rows, int64_t channels, const float* weight, const float* bias,
+                        int64_t standardised, int64_t activated, const float* residual, float* y, int64_t threads);
 
 // `rows` [targets, k] lists rows of `features` [sources, channels]. An entry outside 0..sources-1 stands for none.
 struct sf_neighbourhoods {

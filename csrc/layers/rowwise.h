@@ -26,6 +26,14 @@ SF_INLINE float standardise(const float* x, int64_t columns, float* out) {
   return inverse;
 }
 
+// out = x * weight + bias, on padded rows.
+SF_INLINE void apply_affine(const float* x, const Matrix& weight, const Matrix& bias, float* out) {
+  const float *weights = weight.row(0), *biases = bias.row(0);
+  for (int64_t c = 0, columns = weight.columns; c < columns; c += kLanes) {
+    fma(Vec::load(x + c), Vec::load(weights + c), Vec::load(biases + c)).store(out + c);
+  }
+}
+
 // Turns the gradient of a standardised row, in place, into that of the row itself.
 SF_INLINE void standardise_backward(float* grad, const float* standard, float inverse, int64_t columns) {
   Vec total = Vec::all(0.0f), along = Vec::all(0.0f);
@@ -61,7 +69,7 @@ struct Gelu {
 };
 
 // sums += the rows of `tile`, each times the same row of `factors` if there is one.
-inline void add_rows(float* sums, const Matrix& tile, int64_t rows, const Matrix* factors = nullptr) {
+inline void add_rows(float* sums, const Target& tile, int64_t rows, const Matrix* factors = nullptr) {
   for (int64_t c = 0; c < tile.columns; c += kLanes) {
     Vec total = Vec::all(0.0f);
     for (int64_t i = 0; i < rows; ++i) {

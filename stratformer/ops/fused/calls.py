@@ -1,7 +1,5 @@
 """What the compiled layers share: when they run, and how their arguments reach the library."""
 
-from __future__ import annotations
-
 import ctypes
 from typing import Any
 
@@ -33,9 +31,13 @@ def check_shape(name: str, tensor: Tensor | None, *shape: int) -> None:
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
 
 
+def call(name: str, *arguments: Any) -> None:
+    """Call a kernel on torch's threads, with contiguous tensors."""
+    dense = [value.contiguous() if isinstance(value, Tensor) else value for value in arguments]
+    native.call(name, *dense, torch.get_num_threads())
+
+
 def call_with_neighbours(name: str, rows: Tensor, source_shape: tuple[int, ...], *arguments: Any) -> None:
     """Call a kernel whose first argument is the lists `rows` [targets, k] into features of `source_shape`."""
     rows = rows.int().contiguous()
-    lists = _Neighbourhoods(rows.data_ptr(), *rows.shape, *source_shape)
-    dense = [value.contiguous() if isinstance(value, Tensor) else value for value in arguments]
-    native.call(name, lists, *dense, torch.get_num_threads())
+    call(name, _Neighbourhoods(rows.data_ptr(), *rows.shape, *source_shape), *arguments)

@@ -4,18 +4,15 @@ On the CPU in float32 one kernel does all of it on rows that stay in the cache, 
 backward pass. Everywhere else, and under autocast, the plain torch that defines these functions runs.
 """
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from stratformer.ops import native
-from stratformer.ops.fused.calls import check_shape, runs_compiled
+from stratformer.ops.fused.calls import call, check_shape, runs_compiled
 from stratformer.ops.native.buffers import empty_result
 
 Affine = tuple[Tensor, Tensor]
@@ -51,6 +48,18 @@ def residual_mlp(x: Tensor, norm: Affine, first: Affine, second: Affine, row_sca
     return _dense(*operands) if _fuses(operands) else plain_dense(*operands)
 
 
+def normalise(x: Tensor, norm: Any, gelu: bool = False, residual: Tensor | None = None) -> Tensor:
+    """residual + GELU(norm(x)) for an `nn.LayerNorm` or `nn.BatchNorm1d`. It is fused in inference alone."""
+    weight, bias, by_row = norm.weight, norm.bias, isinstance(norm, nn.LayerNorm)
+    if torch.is_grad_enabled() or norm.training or not _fuses((x, weight, bias, residual)):
+        y = F.gelu(norm(x)) if gelu else norm(x)
+        return y if residual is None else residual + y
+    if not by_row:
+        weight = weight * (norm.running_var + norm.eps).rsqrt()
+        bias = bias - weight * norm.running_mean
+    return _normalise(x, weight, bias, by_row, gelu, residual)
+
+
 def plain_dense(x: Tensor, residual: Tensor | None, row_scale: Tensor | None, *parameters: Any) -> Tensor:
     """The definition of the kernel."""
     norm_weight, norm_bias, first_weight, first_bias, second_weight, second_bias = parameters
@@ -72,23 +81,13 @@ class _Parameters(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_void_p) for name in _PARAMETERS)
 
 
-class _Problem(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_int64) for name in ("rows", "in_channels", "first_channels")),
-        *((name, ctypes.c_void_p) for name in ("x", "row_scale")),
-        ("parameters", _Parameters),
-    )
-
-
-def _addresses(tensors: Sequence[Tensor | None]) -> list[int | None]:
-    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+def _pointers(parameters: Sequence[Tensor | None]) -> _Parameters:
+    return _Parameters(*(None if tensor is None else tensor.data_ptr() for tensor in parameters))
 
 
 def _call(name: str, x: Tensor, row_scale: Tensor | None, parameters: Sequence[Any], *arguments: Any) -> None:
-    operands = [None if tensor is None else tensor.contiguous() for tensor in (x, row_scale, *parameters)]
-    addresses = _addresses(operands)
-    problem = _Problem(*x.shape, parameters[2].shape[0], *addresses[:2], _Parameters(*addresses[2:]))
-    native.call(name, problem, *arguments, torch.get_num_threads())
+    parameters = [None if tensor is None else tensor.contiguous() for tensor in parameters]
+    call(name, x, *x.shape, len(parameters[2]), row_scale, _pointers(parameters), *arguments)
 
 
 def _empty_output(x: Tensor, residual: Tensor | None, row_scale: Tensor | None, *parameters: Any) -> Tensor:
@@ -105,24 +104,26 @@ def _empty_output(x: Tensor, residual: Tensor | None, row_scale: Tensor | None, 
 
 def _forward(x: Tensor, residual: Tensor | None, row_scale: Tensor | None, *parameters: Any) -> Tensor:
     y = _empty_output(x, residual, row_scale, *parameters)
-    _call("sf_dense", x, row_scale, parameters, None if residual is None else residual.contiguous(), y)
+    _call("sf_dense", x, row_scale, parameters, residual, y)
     return y
 
 
-def _empty_gradients(x_gradient: bool, x: Tensor, parameters: Sequence[Any]) -> list[Tensor | None]:
+def _empty_gradients(grad_y: Tensor, x_gradient: bool, x: Tensor, _: Tensor | None, *parameters: Any) -> list[Tensor]:
     wanted = x if x_gradient else None, *parameters
-    return [None if tensor is None else empty_result(tensor, tensor.shape) for tensor in wanted]
+    return [empty_result(tensor, tensor.shape) for tensor in wanted if tensor is not None]
+
+
+def _with_gaps(gradients: list[Tensor], x_gradient: bool, parameters: Sequence[Any]) -> list[Tensor | None]:
+    """The gradients of x and of each parameter. An op cannot return None among them."""
+    given = iter(gradients)
+    return [next(given) if wanted else None for wanted in (x_gradient, *(tensor is not None for tensor in parameters))]
 
 
 def _backward(grad_y: Tensor, x_gradient: bool, x: Tensor, row_scale: Tensor | None, *parameters: Any) -> list[Tensor]:
-    grad_x, *gradients = everything = _empty_gradients(x_gradient, x, parameters)
-    targets = _Parameters(*_addresses(gradients))
-    _call("sf_dense_backward", x, row_scale, parameters, grad_y.contiguous(), grad_x, targets)
-    return [gradient for gradient in everything if gradient is not None]
-
-
-def _fake_backward(grad_y: Tensor, x_gradient: bool, x: Tensor, _: Tensor | None, *parameters: Any) -> list[Tensor]:
-    return [gradient for gradient in _empty_gradients(x_gradient, x, parameters) if gradient is not None]
+    gradients = _empty_gradients(grad_y, x_gradient, x, row_scale, *parameters)
+    grad_x, *targets = _with_gaps(gradients, x_gradient, parameters)
+    _call("sf_dense_backward", x, row_scale, parameters, grad_y, grad_x, _pointers(targets))
+    return gradients
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -132,12 +133,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     x, row_scale, *parameters = ctx.saved_tensors
     x_gradient, residual_gradient = ctx.needs_input_grad[:2]
-    computed = iter(_dense_backward(grad_y, x_gradient, x, row_scale, *parameters))
-    grad_x = next(computed) if x_gradient else None
-    gradients = [None if parameter is None else next(computed) for parameter in parameters]
+    computed = _dense_backward(grad_y, x_gradient, x, row_scale, *parameters)
+    grad_x, *gradients = _with_gaps(computed, x_gradient, parameters)
     return grad_x, grad_y if residual_gradient else None, None, *gradients
 
 
+@torch.library.custom_op("stratformer::normalise", mutates_args=())
+def _normalise(x: Tensor, weight: Tensor, bias: Tensor, by_row: bool, gelu: bool, residual: Tensor | None) -> Tensor:
+    for name, tensor in ("the input of a norm", x), ("residual", residual):
+        check_shape(name, tensor, len(x), len(weight))
+    y = empty_result(x, x.shape)
+    call("sf_normalise", x, *x.shape, weight, bias, by_row, gelu, residual, y)
+    return y
+
+
+_normalise.register_fake(lambda x, *_: x.new_empty(x.shape))
 _SCHEMA = ", ".join(f"Tensor? {name}" for name in ("row_scale", *_PARAMETERS))
 _dense = torch.library.custom_op(
     "stratformer::dense", _forward, mutates_args=(), schema=f"(Tensor x, Tensor? residual, {_SCHEMA}) -> Tensor"
@@ -149,5 +159,5 @@ _dense_backward = torch.library.custom_op(
     schema=f"(Tensor grad_y, bool x_gradient, Tensor x, {_SCHEMA}) -> Tensor[]",
 )
 _dense.register_fake(_empty_output)
-_dense_backward.register_fake(_fake_backward)
+_dense_backward.register_fake(_empty_gradients)
 _dense.register_autograd(_differentiate, setup_context=_save)

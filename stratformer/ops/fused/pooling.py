@@ -16,24 +16,16 @@ from stratformer.ops.native.buffers import empty_result
 def neighbour_sum(features: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """[targets, channels]: the sum of each list's features, times `weights` [targets, k]."""
     if not runs_compiled(features, rows, weights):
-        return plain_neighbour_sum(features, rows, weights)
+        weights = torch.where(rows < 0, 0, weights.detach())
+        return (gather_lists(features, rows) * weights[..., None]).sum(dim=1).to(features.dtype)
     return _sum(features.float(), rows, weights.detach().float()).to(features.dtype)
 
 
 def neighbour_max(features: Tensor, rows: Tensor) -> Tensor:
     """[targets, channels]: each channel's maximum over a list, whose first entry must be a row."""
     if not runs_compiled(features, rows):
-        return plain_neighbour_max(features, rows)
+        return gather_lists(features, rows).max(dim=1).values
     return _max(features.float(), rows)[0].to(features.dtype)
-
-
-def plain_neighbour_sum(features: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    weights = torch.where(rows < 0, 0, weights.detach())
-    return (gather_lists(features, rows) * weights[..., None]).sum(dim=1).to(features.dtype)
-
-
-def plain_neighbour_max(features: Tensor, rows: Tensor) -> Tensor:
-    return gather_lists(features, rows).max(dim=1).values
 
 
 def gather_lists(values: Tensor, rows: Tensor) -> Tensor:

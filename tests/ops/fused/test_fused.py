@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from stratformer.ops import native
-from stratformer.ops.fused.dense import fused_linear, residual_mlp
+from stratformer.ops.fused.dense import fused_linear, normalise, residual_mlp
 from stratformer.ops.fused.kernel_points import kernel_point_sums
 from stratformer.ops.fused.pooling import neighbour_max, neighbour_sum
 from tests.ops.geometry_cases import kernels, use_kernels  # noqa: F401
@@ -80,6 +80,17 @@ class TestValuesAndGradients:
         parameters = *2 * torch.randn(2, width), *linear_layer(hidden, width), *linear_layer(width, hidden)
         assert_matches_float64(layer, torch.randn(rows, width), *parameters)
 
+    @given(ROWS | st.just(3500), WIDTHS, st.booleans(), st.booleans(), st.booleans())
+    @torch.no_grad()
+    def test_norms_in_inference(self, rows, width, by_row, gelu, added):
+        torch.manual_seed(0)
+        norm = torch.nn.LayerNorm(width) if by_row else torch.nn.BatchNorm1d(width, eps=1e-3)
+        for tensor in norm.eval().state_dict().values():
+            tensor.copy_(torch.rand(tensor.shape) + 0.5)
+        x, residual = torch.randn(width, rows).T, torch.randn(rows, width) if added else None
+        result, exact = normalise(x, norm, gelu, residual), normalise(x.double(), norm.double(), gelu, residual)
+        torch.testing.assert_close(result.double(), exact, rtol=0, atol=2e-5)
+
     @given(ROWS, st.sampled_from([1, 30, 900]), st.sampled_from([1, 3, 16]), WIDTHS)
     def test_pooling(self, targets, sources, k, channels):
         torch.manual_seed(0)
@@ -144,6 +155,7 @@ def test_rows_out_of_range_are_never_read():
         lambda: fused_linear(torch.ones(3, 4), torch.ones(5, 4), torch.ones(4)),
         lambda: fused_linear(torch.ones(3, 4), torch.ones(5, 4), residual=torch.ones(2, 5)),
         lambda: fused_linear(torch.ones(3, 4), torch.ones(5, 4), row_scale=torch.ones(2)),
+        torch.no_grad()(lambda: normalise(torch.ones(3, 4), torch.nn.LayerNorm(5).eval())),
         lambda: neighbour_sum(torch.ones(3, 4), torch.zeros(2, 3, dtype=torch.int32), torch.ones(2, 2)),
         lambda: kernel_point_sums(torch.ones(3, 4), torch.ones(2, 3), torch.zeros(3, 2).int(), torch.ones(15, 3), 1.0),
     ],
@@ -154,7 +166,7 @@ def test_wrong_shapes_are_refused_before_a_kernel_runs(call):
 
 
 @compiled_only
-@pytest.mark.parametrize("name", ["linear", "mlp", "neighbour_sum", "neighbour_max", "kernel_point_sums"])
+@pytest.mark.parametrize("name", ["linear", "mlp", "norm", "neighbour_sum", "neighbour_max", "kernel_point_sums"])
 def test_registration(name):
     torch.manual_seed(0)
     x, norm_weight, norm_bias, *layers = (
@@ -165,6 +177,7 @@ def test_registration(name):
     op, arguments = {
         "linear": ("dense", (x, torch.randn(9, 8, requires_grad=True), None, None, None, *layers[:2], None, None)),
         "mlp": ("dense", (x, None, torch.rand(9), norm_weight, norm_bias, *layers)),
+        "norm": ("normalise", (x.detach(), *torch.randn(2, 6), True, True, torch.randn(9, 6))),
         "neighbour_sum": (name, (x, rows, torch.rand(9, 4))),
         "neighbour_max": (name, (x, rows)),
         "kernel_point_sums": (name, (x, torch.rand(9, 3), rows, torch.rand(15, 3), 0.5)),

@@ -1,26 +1,22 @@
 """The parts of the serialised networks. Rows are a level's voxels."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from stratformer.layers.block import MLP_RATIO
 from stratformer.layers.convolution import SparseConv
+from stratformer.layers.linear import INITIAL_STD
 from stratformer.models.backbones.serialized.geometry import GridLevel
 from stratformer.models.backbones.serialized.variants import Variant
 from stratformer.ops.attention.function import packed_attention
-from stratformer.ops.fused.dense import Affine, fused_linear, residual_mlp
+from stratformer.ops.fused.dense import Affine, fused_linear, normalise, residual_mlp
 from stratformer.ops.fused.pooling import neighbour_max
 from stratformer.ops.rotary import rotate_qk
 from stratformer.structures.pattern import AttentionPattern
 from stratformer.structures.position import RelativePosition
-
-INITIAL_STD = 0.02
-_MLP_RATIO = 4
 
 
 class Projection(nn.Module):
@@ -32,7 +28,7 @@ class Projection(nn.Module):
 
     def forward(self, features: Tensor, children: Tensor | None = None) -> Tensor:
         features = fused_linear(features, *_affine(self.linear))
-        return F.gelu(self.norm(features if children is None else neighbour_max(features, children)))
+        return normalise(features if children is None else neighbour_max(features, children), self.norm, gelu=True)
 
 
 class ConvStem(nn.Module):
@@ -41,19 +37,20 @@ class ConvStem(nn.Module):
         self.conv, self.norm = SparseConv(in_channels, out_channels, size, bias=False), norm(out_channels)
 
     def forward(self, features: Tensor, neighbours: Tensor) -> Tensor:
-        return F.gelu(self.norm(self.conv(features, neighbours)))
+        return normalise(self.conv(features, neighbours), self.norm, gelu=True)
 
 
 class LocalTerm(nn.Module):
-    """LayerNorm(Linear(Conv(x))): all that most variants know of positions."""
+    """residual + LayerNorm(Linear(Conv(x))): all that most variants know of positions."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.conv = SparseConv(channels, channels)
         self.linear, self.norm = nn.Linear(channels, channels), nn.LayerNorm(channels)
 
-    def forward(self, features: Tensor, neighbours: Tensor) -> Tensor:
-        return self.norm(fused_linear(self.conv(features, neighbours), *_affine(self.linear)))
+    def forward(self, features: Tensor, neighbours: Tensor, residual: Tensor) -> Tensor:
+        term = fused_linear(self.conv(features, neighbours), *_affine(self.linear))
+        return normalise(term, self.norm, residual=residual)
 
 
 class PatchTransformer(nn.Module):
@@ -66,10 +63,7 @@ class PatchTransformer(nn.Module):
         self.heads, self.drop_path, self.rotary_base = heads, drop_path, variant.rotary_base
         self.attention_norm, self.mlp_norm = nn.LayerNorm(channels), nn.LayerNorm(channels)
         self.qkv, self.projection = nn.Linear(channels, 3 * channels), nn.Linear(channels, channels)
-        self.expand, self.reduce = (
-            nn.Linear(channels, _MLP_RATIO * channels),
-            nn.Linear(_MLP_RATIO * channels, channels),
-        )
+        self.expand, self.reduce = nn.Linear(channels, MLP_RATIO * channels), nn.Linear(MLP_RATIO * channels, channels)
         self.attention_gain, self.mlp_gain = (
             None if layer_scale is None else nn.Parameter(torch.full((channels,), layer_scale)) for _ in range(2)
         )
@@ -114,7 +108,7 @@ class Block(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The new features, and what the next block convolves."""
         if self.local is not None:
-            features = features + self.local(convolved, level.neighbours)
+            features = self.local(convolved, level.neighbours, features)
         if self.norm is not None:
             features = self.norm(features)
         if self.transformer is None:

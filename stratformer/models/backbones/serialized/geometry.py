@@ -1,7 +1,5 @@
 """The levels of a batch's voxel grid, with their neighbours and their patches along four curves."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import ClassVar

@@ -1,7 +1,5 @@
 """A U-Net on a sparse voxel grid whose blocks attend within patches of space-filling curves."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,9 +14,10 @@ from torch.utils.checkpoint import checkpoint
 
 from stratformer.errors import InputError
 from stratformer.layers.convolution import SparseConv
+from stratformer.layers.linear import INITIAL_STD
 from stratformer.layers.norm import PointBatchNorm
 from stratformer.models.backbones.interface import BackboneOutput, LevelFeatures, check_levels, with_geometry
-from stratformer.models.backbones.serialized.blocks import INITIAL_STD, Block, ConvStem, PatchTransformer, Projection
+from stratformer.models.backbones.serialized.blocks import Block, ConvStem, PatchTransformer, Projection
 from stratformer.models.backbones.serialized.geometry import STEM_SIZE, Grid, GridBuilder, GridLevel
 from stratformer.models.backbones.serialized.variants import VARIANTS, VariantName
 from stratformer.ops.scenes import reduce_rows
@@ -141,7 +140,8 @@ class SerializedBackbone(nn.Module):
             outputs.append(features)
         for index in reversed(range(len(self.decoder))):
             skip = self.skips[index](outputs[index]).to(dtype)
-            features = skip + self.ups[index](outputs[index + 1]).index_select(0, levels[index + 1].parents)
+            coarse = self.ups[index](outputs[index + 1]).to(dtype)
+            features = coarse.index_select(0, levels[index + 1].parents).add_(skip)
             convolved = skip if self.wiring.convolves_skip else features
             outputs[index] = self._run(self.decoder[index], features, convolved, levels[index], patches[index])
 

@@ -1,7 +1,5 @@
 """Weights of the authors' code (Pointcept and its offshoots), under our names."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial

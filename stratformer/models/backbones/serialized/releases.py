@@ -1,7 +1,5 @@
 """The authors' released files, and what they were trained with that their tensors do not show."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
