@@ -21,43 +21,53 @@ from stratformer.io import open_cloud
 from stratformer.io.reader import bounds_of
 
 _FARTHEST_CELLS = 2**24
+_LARGEST = 1e12  # coordinate that a header may state
 
 
 class Footprint(NamedTuple):
-    """A file's number of points, and a box (x, y, x, y) that meets the box of every file that they may touch."""
+    """A file's number of points, and a box (x, y, x, y) that meets the box of every file that they may touch.
+
+    It `is_stated` if it comes from the header, not from the points.
+    """
 
     points: int
     box: tuple[float, float, float, float] | None
+    is_stated: bool = False
 
 
 class Neighbours:
-    """Everything is in the model's frame. No header's box is trusted."""
+    """Everything is in the model's frame."""
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         self._preprocessing = preprocessing
         self.cell = CELL_VOXELS * preprocessing.voxel_size
         self._extents: dict[Path, tuple[tuple[int, int], np.ndarray]] = {}  # [2, 3], and the version measured
 
-    def footprint(self, path: Path, columns: Any) -> Footprint:
-        """From the coordinates alone, since a survey may have very many files."""
+    def footprint(self, path: Path, columns: Any, by_header: bool) -> Footprint:
+        """From the coordinates, or `by_header` from the header's box if it has one."""
         glimpse, boxes = Glimpse(), []
         with open_cloud(path, columns=columns) as reader:
             frame = self._preprocessing.frame(reader, str(path))
-            for chunk in reader.chunks(ROWS_PER_PAGE):
-                boxes.append(bounds_of([chunk]))
-                glimpse.add(chunk.xyz)
-            reader.check_bounds(box := _union(boxes))
-        sample = glimpse.xyz[np.isfinite(glimpse.xyz).all(axis=1)]
+            box: Any = None if reader.stated_bounds is None else np.sort(reader.stated_bounds, axis=0)
+            if is_stated := by_header and reader.num_points > 0 and box is not None and abs(box).max() < _LARGEST:
+                sample = _corners(box)
+            else:
+                for chunk in reader.chunks(ROWS_PER_PAGE):
+                    boxes.append(bounds_of([chunk]))
+                    glimpse.add(chunk.xyz)
+                reader.check_bounds(box := _union(boxes))
+                sample = glimpse.xyz[np.isfinite(glimpse.xyz).all(axis=1)]
         if not len(sample):
             return Footprint(0, None)
         if frame is not None:
-            sample, corners = sample @ frame.T, np.array(list(itertools.product(*box.T))) @ frame.T
+            sample, corners = sample @ frame.T, _corners(box) @ frame.T
             box = np.stack([corners.min(axis=0), corners.max(axis=0)])
         # A few strays must not make a tile the neighbour of a whole survey.
         low, high = np.sort(sample[:, :2], axis=0)[[len(sample) // 200, -1 - len(sample) // 200]]
         box = box[:, :2].clip(low - (high - low) / 2, high + (high - low) / 2)
         gap = TOUCHING_CELLS * max(self.cell, 4 * np.sqrt(np.prod(high - low) / reader.num_points))
-        return Footprint(reader.num_points, (*(box[0] - gap / 2).tolist(), *(box[1] + gap / 2).tolist()))
+        box = (*(box[0] - gap / 2).tolist(), *(box[1] + gap / 2).tolist())
+        return Footprint(reader.num_points, box, bool(is_stated))
 
     def lend(self, scene: SpooledScene, ground: Ground, paths: Iterable[Path], columns: Any) -> list[str]:
         """Add margins to the scene that covers `ground`, and return the files that gave them."""
@@ -95,6 +105,10 @@ class Neighbours:
                     yield points
             reader.check_bounds(_union(stored))
         self._extents[path] = version, _union(usable)
+
+
+def _corners(box: np.ndarray) -> np.ndarray:
+    return np.array(list(itertools.product(*box.T.tolist())))
 
 
 def _union(boxes: list[np.ndarray]) -> np.ndarray:

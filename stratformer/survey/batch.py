@@ -8,6 +8,7 @@ import sys
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from stratformer.checkpoint.format import checkpoint_hash
 from stratformer.checkpoint.shipped import NAMES, locate_checkpoint
 from stratformer.inference.labelled_copy import FileOptions
 from stratformer.inference.predictor import Predictor, points_bar
-from stratformer.launch import launched
+from stratformer.launch import launched, process_group
 from stratformer.settings import require
 from stratformer.survey import jobs
 from stratformer.survey.deliveries import check_products, deliver, described
@@ -64,8 +65,6 @@ def predict_files(
         return path.absolute() if scheduler else path
 
     options, products = _take(FileOptions, settings), _take(Products, settings)
-    advice = "Products need all labels first. Make them afterwards with --skip-finished, or use --devices."
-    require(launch.world_size == 1 or not products, advice)
     arguments, output = _several(inputs), spelt(Path(output).expanduser())
     outputs, lenders, problems = find_files(arguments, output, _several(adjacent), options)
     outputs, lenders = {spelt(source): path for source, path in outputs.items()}, list(map(spelt, lenders))
@@ -92,8 +91,9 @@ def predict_files(
         skip_finished,
         (os.getcwd(), *sys.path[:1]) if settings.get("allow_import") else (),
     )
-    share = [Job(*pair) for pair in list(outputs.items())[launch.rank :: launch.world_size]]
-    share, refusals = check_outputs(request, share)
+    own = set(list(outputs)[launch.rank :: launch.world_size])
+    # For products the ranks wait for each other, so all of them must refuse a call or none.
+    share, refusals = check_outputs(request, [Job(*pair) for pair in outputs.items() if products or pair[0] in own])
     if products:
         check_products(request, predictor, share)
     outcomes: list[Outcome] = []
@@ -107,6 +107,7 @@ def predict_files(
         announce(outcome)
     if not share:
         return outcomes
+    share = [job for job in share if job.source in own]
     names = {path: relative(path, folder) for path in [*outputs, *lenders]}
     plan = Plan(
         [relative(Path(os.path.expanduser(argument)), folder) for argument in arguments],
@@ -115,10 +116,12 @@ def predict_files(
         request.recipe,
         described(products),
         {destination.relative_to(folder).as_posix(): names[source] for source, destination in outputs.items()},
+        table=relative(products.objects, folder) if products.objects else None,
     )
     needed = [plan.save(folder), *([] if shipped else [Path(request.checkpoint)])]
     needed += [*{path.parent: path for path in names if path.exists()}.values()][:100]
-    with start_workers(request, predictor, devices, scheduler, needed) as workers:
+    ranks = process_group() if products else nullcontext()
+    with ranks, start_workers(request, predictor, devices, scheduler, needed) as workers:
         frame = digest([request.recipe[key] for key in ("model", "scale", "up", "columns")])
         store, start = PlaceStore(folder, names, frame), launch.rank / launch.world_size
         trouble = find_places(workers, store, list(names), start, progress) if len(names) > 1 else {}
@@ -131,7 +134,7 @@ def predict_files(
         if products:
             failed = {outcome.source for outcome in outcomes if outcome.state == "failed"}
             labelled = [job for job in share if job.source not in failed]
-            for outcome in deliver(workers, request, labelled, not failed, progress):
+            for outcome in deliver(workers, request, labelled, len(outputs) + len(problems), progress):
                 outcomes[:] = [other for other in outcomes if other.source != outcome.source]
                 announce(outcome)
     return outcomes
@@ -161,7 +164,8 @@ def _label(
             yield finished
         else:
             left.append(job)
-    totals = {job.source: places[job.source].points if job.source in places else 0 for job in left}
+    sizes = {path: place.points for path, place in places.items()}
+    totals = {job.source: sizes.get(job.source, 0) for job in left}
     counted = dict.fromkeys(totals, 0)
     with points_bar(None, sum(totals.values()), shown and bool(left)) as bar:
 

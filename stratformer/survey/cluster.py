@@ -26,6 +26,7 @@ from stratformer.errors import InputError
 from stratformer.inference.predictor import Predictor
 from stratformer.settings import require
 from stratformer.survey.jobs import Request, Task
+from stratformer.survey.records import digest
 from stratformer.survey.workers import ItemProgress
 
 _SECONDS_WITHOUT_WORKERS = 30
@@ -164,15 +165,16 @@ def _result(future: Any) -> Any:
 
 def _predictor(request: Request) -> Predictor:
     """A worker loads the model once."""
+    key = digest([request.recipe["model"], request.settings])
     with _loading:
-        if request.run not in _predictors:
+        if key not in _predictors:
             same = checkpoint_hash(request.checkpoint) == request.recipe["model"]
             require(same, f"The worker {distributed.get_worker().address} finds another model at {request.checkpoint}.")
             sys.path.extend(folder for folder in request.import_from if folder not in sys.path)
-            for run in list(_predictors)[: 1 - _MODELS_KEPT]:
-                del _predictors[run]
-            _predictors[request.run] = Predictor(request.checkpoint, **request.settings)
-        return _predictors[request.run]
+            for old in list(_predictors)[: 1 - _MODELS_KEPT]:
+                del _predictors[old]
+            _predictors[key] = Predictor(request.checkpoint, **request.settings)
+        return _predictors[key]
 
 
 @contextmanager

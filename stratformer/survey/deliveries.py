@@ -11,10 +11,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from stratformer._files import check_output
 from stratformer.errors import InputError
 from stratformer.inference.predictor import Predictor, Progress, points_bar
 from stratformer.io import open_cloud
+from stratformer.launch import launched
 from stratformer.settings import require, settings
 from stratformer.survey.jobs import Job, Outcome, Request, check_replaceable, failure
 from stratformer.survey.products import Products
@@ -64,11 +67,15 @@ def check_products(request: Request, predictor: Predictor, jobs: Sequence[Job]) 
         _check_table(request, table)
 
 
-def deliver(workers: Workers, request: Request, jobs: Sequence[Job], whole: bool, shown: bool) -> Iterator[Outcome]:
-    """Make the products of these labelled files that are not up to date, and yield the failures."""
-    records = {job.output: Record.of(job.output) for job in jobs}
+def deliver(workers: Workers, request: Request, jobs: list[Job], total: int, shown: bool) -> Iterator[Outcome]:
+    """Make the products of this rank's labelled files that are not up to date, and yield the failures.
+
+    Args:
+        total: the number of inputs of all ranks, the failed ones included.
+    """
+    outputs = dict(_of_all_ranks([(os.path.realpath(job.source), job.output) for job in jobs]))
+    records = {output: Record.of(output) for output in outputs.values()}
     labels = {output: digest([r.input and r.input.sha256, r.recipe, r.neighbours]) for output, r in records.items()}
-    outputs = {os.path.realpath(job.source): job.output for job in jobs}
     left, done = [], []
     for job in jobs:
         record, files = records[job.output], request.products.files(job.output)
@@ -91,10 +98,19 @@ def deliver(workers: Workers, request: Request, jobs: Sequence[Job], whole: bool
                 done.append(delivery.job.output)
             else:
                 yield failure(delivery.job, failed) if isinstance(failed, Exception) else failed
-    if (table := request.products.objects) and done:
-        if not whole or len(done) < len(jobs):
+    done = _of_all_ranks(done)
+    if (table := request.products.objects) and done and launched().rank == 0:
+        if len(done) < total:
             warnings.warn(f"{table} lacks the objects of the files that failed.", stacklevel=1)
         _write_table(request, table, sorted(done))
+
+
+def _of_all_ranks(items: list[Any]) -> list[Any]:
+    """Waits for the other ranks of a launcher."""
+    shares = [items] * launched().world_size
+    if len(shares) > 1:
+        torch.distributed.all_gather_object(shares, items)
+    return [item for share in shares for item in share]
 
 
 def _make(request: Request, predictor: Predictor, delivery: _Delivery, report: Progress) -> Outcome | None:
@@ -148,4 +164,5 @@ def _write_table(request: Request, table: Path, outputs: list[Path]) -> None:
         parts[output] = stored.part
     _check_table(request, table)
     request.products.write_objects(parts)
-    Record({table.name: Fingerprint.of(table)}).save(table)
+    listed = [digest(Record.of(output).products) for output in outputs]
+    Record({table.name: Fingerprint.of(table)}, products={"parts": listed}).save(table)

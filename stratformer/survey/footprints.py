@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from statistics import mode
 
 import numpy as np
 from scipy.spatial import cKDTree
@@ -13,6 +14,7 @@ from scipy.spatial import cKDTree
 from stratformer.settings import settings
 from stratformer.survey.records import HIDDEN, Fingerprint, load, stamp_of, store
 
+_RING = 8
 _DEEPEST_PILE = 12  # More files than this on one spot are scenes with an origin each, not epochs of a survey.
 
 
@@ -23,6 +25,7 @@ class Place:
     content: Fingerprint
     points: int
     box: tuple[float, float, float, float] | None
+    is_stated: bool = False
 
 
 @settings()
@@ -44,19 +47,32 @@ class PlaceStore:
         self._seen: set[Path] = set()
         self.places: dict[Path, Place] = {}
 
-    def refresh(self) -> None:
+    def refresh(self, stated: bool) -> None:
+        """Take up what others have stored. Places from headers count only if `stated`, and yield to measured ones."""
         for file in set(self._folder.glob("*.json")) - self._seen:
             self._seen.add(file)
             for name, place in (load(_Shard, file) or _Shard({})).places.items():
                 with suppress(KeyError, OSError):
-                    if stamp_of(self._paths[name]) == place.content.stamp:
-                        self.places[self._paths[name]] = place
+                    path = self._paths[name]
+                    is_wanted = not place.is_stated or (stated and path not in self.places)
+                    if is_wanted and stamp_of(path) == place.content.stamp:
+                        self.places[path] = place
 
     def add(self, places: Mapping[Path, Place]) -> None:
         if places:
             self.places.update(places)
             self._seen.add(file := self._folder / f"{uuid.uuid4().hex}.json")
             store(file, _Shard({self._names[path]: place for path, place in places.items()}))
+
+
+def doubtful_headers(places: Mapping[Path, Place]) -> list[Path]:
+    """The files whose stated box does not sit in the survey's grid as most do, with a full ring of neighbours.
+
+    A box that is out of place, too small or too large meets another number of files, and so do those around it.
+    """
+    counts = {path: len(others) for path, others in touching(places).items()}
+    usual = mode([count for count in counts.values() if count >= _RING] or [_RING])
+    return [path for path, place in places.items() if place.is_stated and counts.get(path) != usual]
 
 
 def touching(places: Mapping[Path, Place]) -> dict[Path, list[Path]]:

@@ -65,13 +65,16 @@ class _FinishedMeanwhileError(Exception):
     """Another run has written the very output that we were about to."""
 
 
-def measure(request: Request, predictor: Predictor, paths: Sequence[Path], report: Progress) -> dict[Path, Place | str]:
-    """Each file's place, or why it has none."""
+def measure(
+    request: Request, predictor: Predictor, work: tuple[Sequence[Path], bool], report: Progress
+) -> dict[Path, Place | str]:
+    """Each file's place, by its header if the flag allows that, or why it has none."""
+    (paths, by_header), columns = work, request.options.columns
     places: dict[Path, Place | str] = {}
     for path in paths:
         report(0, 0)
         try:
-            places[path] = Place(Fingerprint.of(path), *predictor.neighbours.footprint(path, request.options.columns))
+            places[path] = Place(Fingerprint.of(path), *predictor.neighbours.footprint(path, columns, by_header))
         except Exception as error:  # An input's own job will say more.
             places[path] = str(error)
     return places

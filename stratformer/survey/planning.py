@@ -13,7 +13,7 @@ from stratformer.inference.labelled_copy import FileOptions, check_destination, 
 from stratformer.inference.predictor import points_bar
 from stratformer.settings import require
 from stratformer.survey import jobs
-from stratformer.survey.footprints import Place, PlaceStore, touching
+from stratformer.survey.footprints import Place, PlaceStore, doubtful_headers, touching
 from stratformer.survey.jobs import Job, Outcome, Request
 from stratformer.survey.paths import check_adjacent_are_kept, find_inputs, plan_outputs
 from stratformer.survey.plans import Plan
@@ -21,6 +21,7 @@ from stratformer.survey.records import identity
 from stratformer.survey.workers import Workers
 
 _MOST_GROUPS, _LARGEST_GROUP = 64, 256  # of files that are measured in one task
+_MOST_FILES_DECODED = 100  # In a larger survey, the headers that agree with each other are believed.
 
 
 def find_files(
@@ -57,27 +58,39 @@ def check_outputs(request: Request, share: list[Job]) -> tuple[list[Job], list[O
 
 def find_places(workers: Workers, store: PlaceStore, paths: list[Path], start: float, shown: bool) -> dict[Path, Any]:
     """Fill the store, from the fraction `start` of the paths on. Returns why the others have no place."""
-    first, size = int(start * len(paths)), min(len(paths) // _MOST_GROUPS + 1, _LARGEST_GROUP)
+    first, trouble = int(start * len(paths)), {}
     paths = [*paths[first:], *paths[:first]]
+    store.refresh(True)
+    if len(paths) > _MOST_FILES_DECODED:
+        trouble = _measure(workers, store, paths, True, shown)
+    doubtful = set(doubtful_headers(store.places))
+    for path in doubtful:
+        del store.places[path]
+    return trouble | _measure(workers, store, [path for path in paths if path not in trouble], False, shown)
+
+
+def _measure(workers: Workers, store: PlaceStore, paths: list[Path], by_header: bool, shown: bool) -> dict[Path, Any]:
     trouble: dict[Path, Any] = {}
+    paths = [path for path in paths if path not in store.places]
+    size = min(len(paths) // _MOST_GROUPS + 1, _LARGEST_GROUP)
 
-    def groups(paths: list[Path], size: int) -> Iterator[list[Path]]:
+    def groups(paths: list[Path], size: int) -> Iterator[tuple[list[Path], bool]]:
         for index in range(0, len(paths), size):
-            store.refresh()
+            store.refresh(by_header)
             if group := [path for path in paths[index : index + size] if path not in store.places]:
-                yield group
+                yield group, by_header
 
-    with points_bar("Finding neighbours", len(paths), shown, unit=" files") as bar:
+    with points_bar("Finding neighbours", len(paths), shown and bool(paths), unit=" files") as bar:
         while paths:
             suspects = []
-            for group, places in workers.map(jobs.measure, groups(paths, size), lambda *_: None):
+            for (group, _), places in workers.map(jobs.measure, groups(paths, size), lambda *_: None):
                 if isinstance(places, Exception) and len(group) > 1:
                     suspects += group
                     continue
                 places = dict.fromkeys(group, places) if isinstance(places, Exception) else places
                 store.add({path: place for path, place in places.items() if isinstance(place, Place)})
                 trouble |= {path: place for path, place in places.items() if not isinstance(place, Place)}
-                bar.update(len(store.places) + len(trouble) - bar.n)
+                bar.update(len(group))
             paths, size = suspects, 1
     return trouble
 

@@ -21,6 +21,7 @@ class Plan:
         sources: each output's input.
         neighbours: for each input, the files that could lend it a margin.
         contents: of those files.
+        table: the table of objects, if one was ordered.
     """
 
     inputs: list[str]
@@ -31,6 +32,7 @@ class Plan:
     sources: dict[str, str]
     neighbours: dict[str, list[str]] = field(default_factory=dict)
     contents: dict[str, Fingerprint] = field(default_factory=dict)
+    table: str | None = None
 
     def save(self, folder: Path) -> Path:
         """It takes the place of an earlier plan for the same arguments."""

@@ -70,6 +70,7 @@ class Record:
         recipe: the model's hash, and every option that can change the output.
         neighbours: the sorted hashes of the files that could lend a margin.
         products: the settings that the products were made with, and a hash of the labels that they were made from.
+            Of a table: a hash of this entry of each output that it lists.
         run: tells a worker that it repeats the work of one that died before it could answer.
         error: why the last attempt failed.
     """

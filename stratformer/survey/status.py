@@ -15,7 +15,7 @@ from stratformer.errors import InputError
 from stratformer.settings import require
 from stratformer.survey.paths import find_inputs, plan_outputs
 from stratformer.survey.plans import Plan, read_plans
-from stratformer.survey.records import HIDDEN, Fingerprint, Record, Summary, identity, located, relative
+from stratformer.survey.records import HIDDEN, Fingerprint, Record, Summary, digest, identity, located, relative
 
 State = Literal["finished", "failed", "stale", "missing"]
 
@@ -52,6 +52,9 @@ def _of_plan(plan: Plan, folder: Path, known: dict[Path, TileStatus], superseded
         if plan.checkpoint.startswith("./"):
             recipe["model"] = Fingerprint.of(located(plan.checkpoint[2:], folder)).sha256
 
+    table = located(plan.table, folder) if plan.table else None
+    listed = set((Record.of(table).products or {}).get("parts", ())) if table and table.exists() else set()
+
     @cache
     def neighbour(name: str) -> str | None:
         path = located(name, folder)
@@ -71,6 +74,8 @@ def _of_plan(plan: Plan, folder: Path, known: dict[Path, TileStatus], superseded
             current = record.neighbours if None in neighbours else [str(other) for other in neighbours]
             reason = record.why_not_ours(output) or record.why_stale(output, source, recipe, current) or ""
             reason = reason or _why_products_lack(record, output, plan)
+            if table and not reason and digest(record.products) not in listed:
+                reason = f"its objects are not in {table.name}"
             state = "stale" if reason else "finished"
         if record.error and state != "finished":
             state, reason = "failed", record.error

@@ -4,9 +4,13 @@ import csv
 import os
 from pathlib import Path
 
+import pytest
+
 from stratformer.cli.main import main
 from stratformer.io import read_cloud
+from stratformer.survey import read_status
 from tests.survey.folders import files, write_tile
+from tests.training.runs import run_process
 
 ORDER = "--terrain", "--height-above-ground", "--objects", "out/objects.csv", "--object-classes", "vegetation,building"
 
@@ -26,6 +30,10 @@ def test_products_are_made_once_and_again_beside_an_added_tile(predict, capsys):
     write_tile(Path("tiles/6.laz"), 6)
     assert predict("tiles", "-o", "out", "--skip-finished", *ORDER) == main(["status", "out"]) == 0
     assert [old == new for old, new in zip(before, times(), strict=True)] == [True, False]
+    os.rename("out/objects.csv", "objects.csv")
+    assert main(["status", "out"]) == 1 and "its objects are not in objects.csv" in capsys.readouterr().out
+    assert predict("tiles/0.laz", "-o", "out", "--skip-finished", *ORDER) == 0
+    assert [tile.state for tile in read_status("out")] == ["finished", "stale", "stale"]
     os.remove("out/0.dtm.tif")
     assert main(["status", "out"]) == 1 and "products have not been made" in capsys.readouterr().out
 
@@ -39,3 +47,17 @@ def test_a_user_s_raster_or_table_stops_the_call(predict, capsys):
         assert files(Path("out")) == [name] and Path("out", name).read_text() == "mine"
         os.remove(Path("out", name))
     assert predict("tiles", "-o", "out", "--objects", "a.geojson") == 2 and "no CRS" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_ranks_of_a_launcher_make_the_same_products(predict, model):
+    for column in range(3):
+        write_tile(Path(f"tiles/{column}.laz"), column)
+    assert predict("tiles", "-o", "out", *ORDER) == 0
+    os.rename("out", "plain")
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    status, output = run_process(*launcher, "-m", "stratformer", "predict", model, "tiles", "-o", "out", *ORDER)
+    assert status == main(["status", "out"]) == 0, output
+    for name in ("objects.csv", "0.dtm.tif", "1.dtm.tif", "2.dtm.tif"):
+        assert Path("out", name).read_bytes() == Path("plain", name).read_bytes()

@@ -1,8 +1,10 @@
 """Which files lend each other a margin."""
 
 import struct
+import warnings
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from stratformer.io import PointCloud, read_cloud, write_cloud
 from stratformer.survey import predict_files
 from stratformer.survey.footprints import Place, touching
+from stratformer.survey.plans import read_plans
 from stratformer.survey.records import Fingerprint
 from tests.inference.scans import survey, survey_checkpoint
 from tests.survey.folders import same_labels, write_tile
@@ -126,6 +129,25 @@ def test_a_point_is_labelled_although_a_borrowed_one_stands_for_its_voxel(tmp_pa
         write_tile(tmp_path / "in" / f"{column}.las", column, count=1000)
     outcomes = predict_files("airborne", tmp_path / "in", tmp_path / "out", overlap=0)
     assert [outcome.summary.unlabelled for outcome in outcomes] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("box", [(20, 30), (0, 10), (22, 24), (20, 500), (0, 0), (np.nan, np.nan)])
+def test_a_large_survey_believes_only_the_headers_that_fit_in(model, tmp_path, monkeypatch, box):
+    def neighbours(most_decoded):
+        monkeypatch.setattr("stratformer.survey.planning._MOST_FILES_DECODED", most_decoded)
+        with warnings.catch_warnings(), pytest.raises(InterruptedError):
+            warnings.simplefilter("ignore")
+            predict_files(model, tmp_path / "in", tmp_path / str(most_decoded))
+        return {name: set(others) for name, others in read_plans(tmp_path / str(most_decoded))[0].neighbours.items()}
+
+    for column, row in np.ndindex(5, 5):
+        write_tile(tmp_path / "in" / f"{column}{row}.las", column, row)
+    with open(tmp_path / "in" / "22.las", "rb+") as file:
+        file.seek(179)
+        file.write(struct.pack("<2d", 700_000 + box[1], 700_000 + box[0]))
+    monkeypatch.setattr("stratformer.survey.jobs.label", Mock(side_effect=InterruptedError))
+    assert neighbours(0) == neighbours(100)
+    assert any('"is_stated": true' in path.read_text() for path in (tmp_path / "0").rglob("places/*/*.json"))
 
 
 @given(st.lists(st.tuples(*[st.integers(0, 40)] * 2, *[st.sampled_from([1, 5, 30])] * 2), max_size=12))

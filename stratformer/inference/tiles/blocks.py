@@ -83,7 +83,10 @@ class SpooledScene:
             lambda: (self._from_origin(piece["xyz"]) for piece in self._spool.pieces()), np.zeros(3)
         )
         for spool, box in self._divide(self._spool, Box.of_scene(first, last, self._tiling.shift)):
-            if np.any((points := self._load(spool)).rows != -1):  # not only borrowed ones
+            points = self._load(spool)
+            if self._origin is not None:  # What `fit` alone can reach is not needed any more.
+                points = points.take(box.contains(voxel_centres(points.xyz.T, self._voxel_size), self._reach))
+            if np.any(points.rows != -1):  # not only borrowed ones
                 yield self._preprocessing.add_fitted(points, lookups), box
 
     def _divide(self, spool: Spool, box: Box) -> Iterator[tuple[Spool, Box]]:
