@@ -18,8 +18,10 @@ from typing import Any
 
 import laspy
 import numpy as np
+from rasterio.merge import merge
 
 from stratformer.survey import predict_files, read_status
+from stratformer.viz.check_page import write_check_page
 
 
 def seams(checkpoint: str, tile: Path, folder: Path) -> None:
@@ -27,15 +29,23 @@ def seams(checkpoint: str, tile: Path, folder: Path) -> None:
     quarter = (las.x > np.median(las.x)) + 2 * (las.y > np.median(las.y))
     for index in range(4):
         las[quarter == index].write(folder / "in" / f"{index}.laz")
-    predict_files(checkpoint, tile, folder / "whole.laz")
+    predict_files(checkpoint, tile, folder / "whole" / "tile.laz")
     with timed(f"{len(las.points):,} points in four files"):
         predict_files(checkpoint, folder / "in", folder / "together")
     for index in range(4):
         predict_files(checkpoint, folder / "in" / f"{index}.laz", folder / "alone")
-    whole = laspy.read(folder / "whole.laz").pred_label[np.argsort(quarter, kind="stable")]
+    whole = laspy.read(folder / "whole" / "tile.laz").pred_label[np.argsort(quarter, kind="stable")]
     for name in ("together", "alone"):
         labels = np.concatenate([laspy.read(folder / name / f"{index}.laz").pred_label for index in range(4)])
         print(f"four files labelled {name}: {(labels == whole).mean():.2%} of the labels are those of the whole")
+    rows = []
+    for inputs, output in ((tile, folder / "whole" / "tile.laz"), (folder / "in", folder / "together")):
+        table = folder / f"{output.stem}.csv"
+        predict_files(checkpoint, inputs, output, skip_finished=True, terrain=True, objects=table)
+        rows.append(len(table.read_text().splitlines()) - 1)
+    uncut = merge([folder / "whole" / "tile.dtm.tif"], masked=True)[0]
+    cut = merge(sorted((folder / "together").glob("*.dtm.tif")), masked=True)[0]
+    print(f"the terrain differs by at most {abs(cut - uncut).max():.3f}; {rows[1]} buildings against {rows[0]}")
 
 
 def workers(checkpoint: str, tile: Path, folder: Path) -> None:
@@ -70,6 +80,8 @@ def planning(checkpoint: str, tile: Path, folder: Path, count: int) -> None:
         predict_files(checkpoint, folder / "in", folder / "out", skip_finished=True)
     with timed("status"):
         assert all(tile.state == "finished" for tile in read_status(folder / "out"))
+    with timed("the check page"):
+        write_check_page(folder / "out", read_status(folder / "out"), folder / "check.html")
 
 
 def lay_out(las: laspy.LasData, folder: Path, count: int) -> None:

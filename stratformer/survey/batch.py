@@ -28,7 +28,7 @@ from stratformer.survey.planning import check_outputs, find_files, find_places, 
 from stratformer.survey.plans import Plan
 from stratformer.survey.products import Products
 from stratformer.survey.records import digest, relative
-from stratformer.survey.workers import Workers, check_dask, start_workers
+from stratformer.survey.workers import ThisProcess, Workers, check_dask, start_workers
 
 
 def predict_files(
@@ -164,8 +164,9 @@ def _label(
             yield finished
         else:
             left.append(job)
-    sizes = {path: place.points for path, place in places.items()}
-    totals = {job.source: sizes.get(job.source, 0) for job in left}
+    totals = {job.source: places[job.source].points if job.source in places else 0 for job in left}
+    if not isinstance(workers, ThisProcess):  # A large file at the end would keep all other workers waiting.
+        left.sort(key=lambda job: -totals[job.source])
     counted = dict.fromkeys(totals, 0)
     with points_bar(None, sum(totals.values()), shown and bool(left)) as bar:
 

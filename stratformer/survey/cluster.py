@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import os
+import platform
 import signal
 import sys
 import threading
@@ -31,6 +33,7 @@ from stratformer.survey.workers import ItemProgress
 
 _SECONDS_WITHOUT_WORKERS = 30
 _MODELS_KEPT = 2  # on a worker, so that two runs can share a cluster
+_MALLOC_OPTIONS = {-1: 64 << 20, -3: 32 << 20}  # the thresholds of trimming and mapping, as far as glibc raises them
 _predictors: dict[str, Predictor] = {}
 _loading = threading.Lock()
 
@@ -59,7 +62,7 @@ class DaskWorkers:
         self._last_seen = time.monotonic()
         self._points: dict[str, tuple[int, int]] = {}
         self._count_threads()
-        client.register_plugin(_Tidy(), name="stratformer")
+        client.register_plugin(_Housekeeping(), name="stratformer")
         client.subscribe_topic(request.run, lambda event: self._points.update([event[1]]))
 
     def map(self, task: Task, items: Iterable[Any], report: ItemProgress) -> Iterator[tuple[Any, Any]]:
@@ -135,8 +138,14 @@ class _Call:
             worker.log_event(self._request.run, (self._key, (done, total)))
 
 
-class _Tidy(distributed.WorkerPlugin):
+class _Housekeeping(distributed.WorkerPlugin):
     idempotent = True
+
+    def setup(self, worker: Any) -> None:
+        # Dask's default makes glibc hand back every large array, which the next one then faults in page by page.
+        if os.environ.get("MALLOC_TRIM_THRESHOLD_") == "65536" and platform.libc_ver()[0] == "glibc":
+            for option, value in _MALLOC_OPTIONS.items():
+                ctypes.CDLL(None).mallopt(option, value)
 
     def teardown(self, worker: Any) -> None:
         remove_unfinished()
@@ -180,9 +189,9 @@ def _predictor(request: Request) -> Predictor:
 @contextmanager
 def _local_cluster(devices: int) -> Iterator[Any]:
     """On the loopback, with keys of its own: a Dask port runs the code of whoever reaches it."""
-    # Dask's own variables would allow one thread, and make malloc give back what the next tile needs.
+    # Dask's own variables would allow one thread, and its profiler interrupts the work every 10 ms.
     with (
-        dask.config.set({"distributed.nanny.pre-spawn-environ": {}}),
+        dask.config.set({"distributed.nanny.pre-spawn-environ": {}, "distributed.worker.profile.enabled": False}),
         distributed.LocalCluster(
             n_workers=devices,
             threads_per_worker=1,
