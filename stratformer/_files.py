@@ -1,5 +1,7 @@
 """Writing files so that nothing of the user's is lost, and no crash, signal or full disk leaves half of one."""
 
+import hashlib
+import json
 import os
 import shutil
 import signal
@@ -66,6 +68,17 @@ def write_text(path: PathLike, text: str) -> None:
     """Write UTF-8 text atomically."""
     with atomic_path(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def stamp_of(path: PathLike) -> tuple[int, ...]:
+    """The change time catches an edit that kept the size and restored the modification time, as `cp -p` does."""
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def digest(content: Any) -> str:
+    """A short name for plain data."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def remove_unfinished() -> None:

@@ -14,6 +14,7 @@ from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
+from stratformer._files import handling
 from stratformer.errors import InputError
 
 Result = TypeVar("Result")
@@ -91,10 +92,7 @@ def run_ranks(work: Callable[[int, int], Result], devices: int) -> list[Result]:
     if launch.world_size > 1 or devices == 1:
         return [work(launch.rank, launch.world_size)]
     context, ranks, patience = multiprocessing.get_context("spawn"), {}, None
-    with ExitStack() as cleanup:
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            cleanup.callback(signal.signal, signal.SIGTERM, previous)
+    with handling([signal.SIGTERM], lambda number, _: sys.exit(128 + number)), ExitStack() as cleanup:
         try:
             for rank in range(devices):
                 answer, reply = context.Pipe(duplex=False)

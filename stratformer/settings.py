@@ -8,7 +8,7 @@ from __future__ import annotations
 import difflib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import field
 from typing import Annotated, Any, TypeVar
@@ -77,7 +77,7 @@ def checked(function: _Function) -> _Function:
     return _explaining(pydantic.validate_call(config=_CONFIG)(function), names, "")
 
 
-def require(condition: bool, message: str) -> None:
+def require(condition: object, message: str) -> None:
     """For a rule that no annotation can state."""
     if not condition:
         raise InputError(message)
@@ -90,6 +90,24 @@ def reject_unknown(given: Collection[str], known: Collection[str], section: str 
             near = difflib.get_close_matches(str(key), known, n=1)
             hint = f"Did you mean '{_SECTION}{near[0]}'?" if near else f"The settings there are {', '.join(known)}."
             raise SettingError(f"There is no setting '{_SECTION}{key}'. {hint}", section)
+
+
+def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The entries of nested dicts by their dotted names."""
+    flat = {}
+    for key, value in node.items():
+        nested = isinstance(value, Mapping) and value
+        flat.update(flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
+    return flat
+
+
+def map_leaves(change: Callable[[Any, str], Any], value: Any, name: str = "") -> Any:
+    """A copy made of dicts and lists, with `change(leaf, its dotted name)` in place of all else."""
+    if isinstance(value, Mapping):
+        return {key: map_leaves(change, item, f"{name}.{key}") for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [map_leaves(change, item, name) for item in value]
+    return change(value, name)
 
 
 def _explaining(function: Any, names: list[str], section: str) -> Any:

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from stratformer.errors import InputError
-from stratformer.settings import in_section, reject_unknown, require
+from stratformer.settings import in_section, map_leaves, reject_unknown, require
 
 KIND, TARGET = "kind", "_target_"
 
@@ -25,11 +25,13 @@ class Slot:
         section: where a config describes the part, such as "model.backbone".
         kinds: each built-in part's "module:name". Stored data holds only the keys, so the code is free to move.
         default: the kind of a description that names none.
+        inherited: settings that a config lays every part over. A class need not take one that still has this value.
     """
 
     section: str
     kinds: Mapping[str, str] = field(default_factory=dict)
     default: str | None = None
+    inherited: Mapping[str, Any] = field(default_factory=dict)
 
     def locate(self, description: Mapping[str, Any]) -> Callable[..., Any]:
         """The class that `description` names. A `_target_` wins over the kind that it was laid over."""
@@ -51,8 +53,11 @@ class Slot:
     def build(self, description: Mapping[str, Any], /, *positional: Any, **given: Any) -> Any:
         """Call the part's class with what the framework gives it and the description's other entries."""
         target = self.locate(description)
-        arguments = {**{key: value for key, value in description.items() if key not in (KIND, TARGET)}, **given}
         signature = inspect.signature(target)
+        arguments = {key: value for key, value in description.items() if key not in (KIND, TARGET)} | given
+        for key in (arguments.keys() & self.inherited.keys()) - signature.parameters.keys():
+            if arguments[key] == self.inherited[key]:
+                del arguments[key]
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
             reject_unknown(arguments.keys() - given.keys(), signature.parameters, self.section)
         try:
@@ -84,8 +89,4 @@ def require_consent(description: Any, allow_import: bool) -> None:
 
 def plain(value: Any) -> Any:
     """A copy made of dicts and lists, which a checkpoint can hold whatever containers the caller used."""
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [plain(item) for item in value]
-    return value.tolist() if hasattr(value, "tolist") else value
+    return map_leaves(lambda leaf, _: leaf.tolist() if hasattr(leaf, "tolist") else leaf, value)

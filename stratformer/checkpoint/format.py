@@ -29,7 +29,7 @@ from stratformer.errors import InputError
 from stratformer.models.building import KINDS
 from stratformer.models.panoptic import PanopticSegmenter
 from stratformer.models.semantic import SemanticSegmenter
-from stratformer.settings import require
+from stratformer.settings import map_leaves, require
 from stratformer.slots import require_consent
 
 FORMAT_VERSION = 2
@@ -75,7 +75,7 @@ class Checkpoint:
     def to_dict(self) -> dict[str, Any]:
         """Our part of the file. The weights share their storage with the model, so storing both costs nothing."""
         kinds = [kind for kind, model_class in KINDS.items() if type(self.model) is model_class]
-        require(bool(kinds), f"A checkpoint cannot hold a {type(self.model).__name__}. Make your network a backbone.")
+        require(kinds, f"A checkpoint cannot hold a {type(self.model).__name__}. Make your network a backbone.")
         description = {
             "format_version": FORMAT_VERSION,
             "model": {"kind": kinds[0], "arguments": self.model.arguments},
@@ -87,13 +87,11 @@ class Checkpoint:
             # With the defaults written out, a later change of a default does not change an old model's results.
             "instances": asdict(InstanceSettings(**self.instances)) if self.is_panoptic else {},
         }
-        return {_KEY: {**_plain(description, "checkpoint"), "weights": dict(self.model.state_dict())}}
+        return {_KEY: {**map_leaves(_storable, description, "checkpoint"), "weights": dict(self.model.state_dict())}}
 
     def save(self, path: str | Path) -> None:
         """Write a file without any training state."""
-        content = self.to_dict()
-        with atomic_path(Path(path)) as temporary, open(temporary, "wb") as file:
-            torch.save(content, file)
+        write_checkpoint_file(path, self.to_dict())
 
     @classmethod
     def load(cls, path: str | Path, allow_import: bool = False) -> Checkpoint:
@@ -145,6 +143,16 @@ def read_checkpoint_file(path: str | Path) -> dict[str, Any]:
         for older in range(version, FORMAT_VERSION):
             content[_KEY] = {**MIGRATIONS[older](content[_KEY]), "format_version": older + 1}
     return content
+
+
+def write_checkpoint_file(path: str | Path, content: dict[str, Any]) -> None:
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # torch hides a full disk behind an error of its zip writer
+            if isinstance(error.__context__, OSError):
+                raise OSError(f"Cannot write {path}: {error.__context__.strerror}.") from error
+            raise
 
 
 def checkpoint_hash(path: str | Path) -> str:
@@ -206,16 +214,12 @@ def _restore_model(description: dict[str, Any], weights: dict[str, torch.Tensor]
     return model.eval()
 
 
-def _plain(value: Any, where: str) -> Any:
+def _storable(value: Any, where: str) -> Any:
     """`value` in the types that load weights-only on every system. Anything else fails now, not at loading."""
     if isinstance(value, torch.Tensor):
         return value.detach().cpu()
     if isinstance(value, (np.ndarray, np.generic)):
         return value.tolist()
-    if isinstance(value, dict):
-        return {_plain(key, where): _plain(item, f"{where}.{key}") for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_plain(item, where) for item in value]
     if isinstance(value, str):
         return str.__str__(value)[:]  # A subclass, such as torch's version string, would be pickled by name.
     if value is None or type(value) in (bool, int, float):

@@ -5,6 +5,7 @@ from collections import Counter
 from stratformer.data.inspection.experiment import Experiment
 from stratformer.data.inspection.findings import Findings
 from stratformer.data.inspection.labels import total_counts
+from stratformer.errors import some_of
 from stratformer.evaluation.tables import format_table
 
 _MAX_FILE_ROWS, _MAX_PROBLEMS = 30, 100
@@ -13,16 +14,14 @@ _MAX_FILE_ROWS, _MAX_PROBLEMS = 30, 100
 def describe_findings(findings: Findings) -> str:
     sections = [f"{findings.root}: {len(findings.files):,} files, {sum(f.rows for f in findings.files):,} points"]
     if findings.passed_over:
-        sections[0] += f"\nPassed over, as they do not read as points: {', '.join(findings.passed_over[:5])}"
-        sections[0] += f" and {len(findings.passed_over) - 5:,} more" if len(findings.passed_over) > 5 else ""
+        sections[0] += f"\nPassed over, as they do not read as points: {some_of(findings.passed_over, 5)}"
     if findings.files:
         sections += [_file_table(findings), _field_table(findings)]
     if findings.splits:
         sections.append(_label_table(findings))
     problems = "\n".join(f"  - {problem}" for problem in findings.problems[:_MAX_PROBLEMS])
-    problems += f"\n  ... and {len(findings.problems) - _MAX_PROBLEMS:,} more" * (
-        len(findings.problems) > _MAX_PROBLEMS
-    )
+    if len(findings.problems) > _MAX_PROBLEMS:
+        problems += f"\n  ... and {len(findings.problems) - _MAX_PROBLEMS:,} more"
     if problems or not findings.obstacle:
         sections.append(f"Problems:\n{problems}" if problems else "No problems found.")
     return "\n\n".join(sections)
@@ -79,16 +78,10 @@ def _field_table(findings: Findings) -> str:
 
 def _label_table(findings: Findings) -> str:
     counts = {split: total_counts(findings.labels(files)) for split, files in findings.splits.items()}
-    classes = findings.classes
-    names = (
-        {code: classes.names[index] for index, codes in enumerate(classes.codes) for code in codes} if classes else {}
-    )
-    rows = [
-        [
-            str(code),
-            names.get(code, "(ignored)" if classes else "-"),
-            *(f"{count[code]:,}" for count in counts.values()),
-        ]
-        for code in sorted(set().union(*counts.values()))
-    ]
+    names, other = {}, "-"
+    if classes := findings.classes:
+        names = {code: name for name, codes in zip(classes.names, classes.codes, strict=True) for code in codes}
+        other = "(ignored)"
+    codes = sorted(set().union(*counts.values()))
+    rows = [[str(code), names.get(code, other), *(f"{count[code]:,}" for count in counts.values())] for code in codes]
     return format_table([findings.label_field, "class", *counts], rows)

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 from stratformer._files import check_folder, write_text
 from stratformer.cli._hydra import hydra_parser
-from stratformer.cli._messages import plain_warnings
 from stratformer.launch import launched
 from stratformer.settings import require
 from stratformer.training.config.command import Command
@@ -75,11 +74,11 @@ def _evaluate(
     logger = logger or default_logger
     require(logger in ("wandb", "none", "null", None), f"logger must be wandb or none, not {logger!r}.")
     require(
-        bool(config["run_dir"]) or not config["submission"] or launched().world_size == 1,
+        config["run_dir"] or not config["submission"] or launched().world_size == 1,
         "Set run_dir, so that all ranks write their submission files into one folder.",
     )
     paths = find_checkpoints(paths or ([listed] if isinstance(listed, str) else listed or []))
-    with plain_warnings(), _run_dir(config.pop("run_dir")) as folder:
+    with _run_dir(config.pop("run_dir")) as folder:
         settings = Settings(**config, run_dir=folder)
         results, comparison = run(paths, settings, overrides, partial(_report, logger), scratch if reuse else None)
     if comparison and launched().rank == 0:

@@ -18,7 +18,7 @@ def main(argv: list[str]) -> int:
     require(not is_input, f"-o {output} is the input itself. Name a new file, such as model.ckpt.")
     check_output(output, options.overwrite)
     require(
-        bool(recipe),
+        recipe,
         f"'{file}' is not the name of a released model, and tensors do not show how they were trained. "
         f"Add --recipe with an experiment, such as s3dis or scannet_ptv3, or with one of {', '.join(RELEASES)}.",
     )

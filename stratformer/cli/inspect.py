@@ -4,39 +4,34 @@ import argparse
 import math
 from pathlib import Path
 
-from tqdm import tqdm
-
 from stratformer._files import check_output
 from stratformer.cli._inspection_report import describe_experiment, describe_findings
-from stratformer.cli._messages import plain_warnings, shell_words
+from stratformer.cli._messages import shell_words
 from stratformer.data.inspection.experiment import design_experiment
 from stratformer.data.inspection.experiment_file import earlier_splits, write_experiment
 from stratformer.data.inspection.findings import inspect_folder
 from stratformer.data.inspection.labels import parse_classes
 from stratformer.errors import InputError
+from stratformer.settings import require
 
 
 def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
     output = options.output or Path(f"{options.folder.resolve().name or 'experiment'}.yaml")
-    if output.suffix != ".yaml":
-        raise InputError(f"The experiment must be a .yaml file, not {output}.")
+    require(output.suffix == ".yaml", f"The experiment must be a .yaml file, not {output}.")
     if options.voxel_size is not None and not 0 < options.voxel_size < math.inf:
         raise InputError(f"--voxel-size must be a positive length, not {options.voxel_size}.")
     check_output(output, options.overwrite)
-    with plain_warnings():
-        findings = inspect_folder(
-            options.folder,
-            classes=parse_classes(options.classes) if options.classes else None,
-            label_field=options.label_field,
-            instance_field=options.instance_field,
-            columns=options.columns,
-            progress=lambda paths: tqdm(paths, desc="Reading", unit="file", leave=False, disable=None),
-            earlier=earlier_splits(output, options.folder),
-        )
+    findings = inspect_folder(
+        options.folder,
+        classes=parse_classes(options.classes) if options.classes else None,
+        label_field=options.label_field,
+        instance_field=options.instance_field,
+        columns=options.columns,
+        earlier=earlier_splits(output, options.folder),
+    )
     print(describe_findings(findings), flush=True)
-    if findings.obstacle:
-        raise InputError(f"No experiment was written. {findings.obstacle}")
+    require(not findings.obstacle, f"No experiment was written. {findings.obstacle}")
     experiment = design_experiment(findings, options.voxel_size, options.up, options.columns)
     write_experiment(output, experiment)
     print(f"\n{describe_experiment(experiment)}\n\nWrote {output}. To train:")

@@ -5,6 +5,7 @@ import importlib
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from stratformer import __version__
@@ -55,7 +56,13 @@ def _dispatch(command: str, arguments: list[str]) -> int:
         near = difflib.get_close_matches(command, _COMMANDS, n=1)
         hint = f"Did you mean '{near[0]}'?" if near else f"The commands are {', '.join(_COMMANDS)}."
         raise InputError(f"There is no command '{command}'. {hint}")
-    return int(importlib.import_module(f"stratformer.cli.{_COMMANDS[command][0]}").main(arguments))
+    from tqdm import tqdm  # here, so that --help starts at once
+
+    if "--allow-import" in arguments:  # The classes that a checkpoint names may lie in the working folder.
+        sys.path.append(os.getcwd())
+    with warnings.catch_warnings():  # One line each, without the source code, and above any progress bar.
+        warnings.showwarning = lambda message, *_, **__: tqdm.write(f"warning: {message}", file=sys.stderr)
+        return int(importlib.import_module(f"stratformer.cli.{_COMMANDS[command][0]}").main(arguments))
 
 
 def _usage() -> str:

@@ -1,16 +1,14 @@
 """`stratformer predict`: label point-cloud files with a checkpoint."""
 
 import argparse
-import os
 import re
 import sys
 
 from tqdm import tqdm
 
-from stratformer.cli._messages import plain_warnings, shell_words
+from stratformer.cli._messages import shell_words
 
 
-@plain_warnings()
 def main(argv: list[str]) -> int:
     options = vars(_parser().parse_intermixed_args(_joining_signed_axes(argv)))
     from stratformer.survey.batch import Outcome, predict_files  # here, so that --help needs no torch
@@ -27,8 +25,6 @@ def main(argv: list[str]) -> int:
             tqdm.write(line)
         sys.stdout.flush()
 
-    if options.get("allow_import"):
-        sys.path.append(os.getcwd())
     outcomes = predict_files(progress=not options.pop("quiet", False), on_outcome=show, **options)
     files = {outcome.source: outcome for outcome in outcomes if outcome.output}
     failed = [str(source) for source, outcome in files.items() if outcome.state == "failed"]

@@ -1,11 +1,7 @@
 """`stratformer score`: score files that already hold predictions."""
 
 import argparse
-import os
-import sys
 from pathlib import Path
-
-from stratformer.cli._messages import plain_warnings
 
 
 def main(argv: list[str]) -> int:
@@ -16,10 +12,7 @@ def main(argv: list[str]) -> int:
 
     if options["experiment"] is not None:
         options["experiment"] = compose("train", [f"experiment={options['experiment']}"])
-    if options["allow_import"]:
-        sys.path.append(os.getcwd())
-    with plain_warnings():
-        print(score_table(score(**options)))
+    print(score_table(score(**options)))
     if folder := options["output"]:
         print(f"Wrote {folder / 'metrics.json'} and {folder / 'report.html'}")
     return 0

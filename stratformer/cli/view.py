@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from stratformer._files import check_output
-from stratformer.cli._messages import plain_warnings
 from stratformer.errors import InputError
 from stratformer.io import CloudReader, open_cloud
 from stratformer.settings import require
@@ -23,15 +22,10 @@ def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
     output = _output_path(options.file, options.output)
     check_output(output, options.overwrite)
-    with plain_warnings():
-        settings = _settings_of(options.checkpoint, options.allow_import) if options.checkpoint else {}
-        given = {
-            "label_field": options.label_field,
-            "instance_field": options.instance_field,
-            "up": _AXES.get(options.up),
-        }
-        settings |= {key: value for key, value in given.items() if value} | {"max_points": options.max_points}
-        print((_view_folder if options.file.is_dir() else _view_file)(options, output, settings))
+    settings = _settings_of(options.checkpoint, options.allow_import) if options.checkpoint else {}
+    given = {"label_field": options.label_field, "instance_field": options.instance_field, "up": _AXES.get(options.up)}
+    settings |= {key: value for key, value in given.items() if value} | {"max_points": options.max_points}
+    print((_view_folder if options.file.is_dir() else _view_file)(options, output, settings))
     print(f"Open {output.resolve()}")
     if options.open:
         webbrowser.open(output.resolve().as_uri())

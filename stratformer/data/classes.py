@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Annotated, Any
@@ -14,8 +14,9 @@ from pydantic import BeforeValidator, Field
 
 from stratformer.data.content import name_hash
 from stratformer.data.fields import NOTHING, as_ids, scalar_field
-from stratformer.errors import InputError
+from stratformer.errors import InputError, some_of
 from stratformer.settings import in_section, require, settings
+from stratformer.slots import plain
 from stratformer.structures.cloud import PointCloud
 
 IGNORED = NOTHING
@@ -93,7 +94,7 @@ class ClassMap:
     scene: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        require(bool(self.names), f"data.classes is empty. Give a list such as {_EXAMPLE}.")
+        require(self.names, f"data.classes is empty. Give a list such as {_EXAMPLE}.")
         _refuse_repeats(self.names, "The class name {} is used twice in data.classes.")
         _refuse_repeats(
             [*(code for codes in self.codes for code in codes), *self.ignore],
@@ -141,24 +142,12 @@ class ClassMap:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        classes = [
-            {
-                "name": name,
-                "codes": list(self.codes[index]),
-                "output": self.output_codes[index],
-                "thing": index in self.things,
-            }
-            | ({} if self.origins[index] == (name,) else {"from": list(self.origins[index])})
-            for index, name in enumerate(self.names)
-        ]
-        rules = [
-            {
-                "codes": {code: list(names) for code, names in rule.codes.items()},
-                "files": rule.files and list(rule.files),
-            }
-            for rule in self.recode
-        ]
-        return {"classes": classes, "ignore": list(self.ignore)} | ({"recode": rules} if rules else {})
+        entries = []
+        for index, (name, codes, output) in enumerate(zip(self.names, self.codes, self.output_codes, strict=True)):
+            entry = {"name": name, "codes": codes, "output": output, "thing": index in self.things}
+            entries.append(entry | ({} if self.origins[index] == (name,) else {"from": self.origins[index]}))
+        rules = {"recode": list(map(asdict, self.recode))} if self.recode else {}
+        return plain({"classes": entries, "ignore": self.ignore, **rules})
 
     def for_scene(self, name: str) -> ClassMap:
         """The map that reads this scene's codes. Its labels mean the same as those of any other scene."""
@@ -172,9 +161,8 @@ class ClassMap:
 
     @cached_property
     def label_of_code(self) -> dict[int, int]:
-        table = {code: index for index, own in enumerate(self.codes) for code in own} | dict.fromkeys(
-            self.ignore, IGNORED
-        )
+        table = {code: index for index, own in enumerate(self.codes) for code in own}
+        table |= dict.fromkeys(self.ignore, IGNORED)
         for rule in self.recode:
             if rule.files is None or (self.scene is not None and rule.applies_to(self.scene)):
                 for code, names in rule.codes.items():
@@ -206,8 +194,7 @@ class ClassMap:
         codes, known = as_ids(codes, source, "of labels"), np.array(sorted(self.label_of_code))
         position = np.searchsorted(known, codes).clip(max=len(known) - 1)
         if (unknown := known[position] != codes).any():
-            strangers = np.unique(codes[unknown]).tolist()
-            shown = ", ".join(map(str, strangers[:8])) + (", ..." if len(strangers) > 8 else "")
+            shown = some_of(np.unique(codes[unknown]).tolist(), 8)
             knows = str(known.tolist()) if len(known) <= 24 else f"{len(known)} codes from {known[0]} to {known[-1]}"
             raise InputError(
                 f"{source}: label {shown} is outside the class map, which knows {knows}. "

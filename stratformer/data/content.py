@@ -72,11 +72,8 @@ def shared_points(
 
 def name_hash(name: str) -> str:
     """What a checkpoint keeps in place of a file's name. A hash stays as it is."""
-    return (
-        name
-        if is_name_hash(name)
-        else _HASHED + hashlib.sha256(name.encode("utf-8", "surrogateescape")).hexdigest()[:24]
-    )
+    hashed = hashlib.sha256(name.encode("utf-8", "surrogateescape")).hexdigest()
+    return name if is_name_hash(name) else _HASHED + hashed[:24]
 
 
 def is_name_hash(name: str) -> bool:

@@ -88,10 +88,7 @@ class _Room(Scene):
     def __init__(self, split: int, number: int, density: float) -> None:
         super().__init__(f"room_{number:02}")
         self._seed, self._density = (split, number), density
-
-    @property
-    def variant(self) -> str:
-        return f"{self._seed} {self._density}"
+        self.variant = f"{self._seed} {density}"
 
     def load(self) -> PointCloud:
         rng = np.random.default_rng(self._seed)

@@ -54,9 +54,8 @@ def collate(
     offsets = torch.from_numpy(np.cumsum([0, *map(len, samples)], dtype=np.int64))
     positions = xyz
     if getattr(geometry_builder, "on_voxel_grid", False):
-        positions = torch.from_numpy(
-            np.concatenate([each.xyz + each.grid_offset for each in samples], dtype=np.float32)
-        )
+        shifted = [sample.xyz + sample.grid_offset for sample in samples]
+        positions = torch.from_numpy(np.concatenate(shifted, dtype=np.float32))
     return PointBatch(
         xyz,
         torch.from_numpy(np.concatenate([sample.features for sample in samples])),

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -14,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from stratformer._files import digest
 from stratformer.data import review
 from stratformer.data.augment.pipeline import Augmentations
 from stratformer.data.classes import ClassMap
@@ -35,6 +34,7 @@ from stratformer.structures.cloud import field_key
 log = logging.getLogger(__name__)
 
 _OWN_KEYS = ("root", "dataset", "classes", "ignore", "recode", "augment", "cache_dir")
+_AS_AT_FIRST = (("unit", None), ("unit", 1.0), ("voxel_point", "first"))
 
 
 class DataSetup:
@@ -99,10 +99,8 @@ class DataSetup:
     @property
     def fingerprint(self) -> str:
         """Changes with the points and the label counts of the train and val splits, once prepared."""
-        facts = [
-            [(each.content, each.label_counts) for each in self._surveys[split].values()] for split in ("train", "val")
-        ]
-        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+        splits = (self._surveys[split].values() for split in ("train", "val"))
+        return digest([[(each.content, each.label_counts) for each in surveys] for surveys in splits])
 
     def for_checkpoint(self) -> dict[str, Any]:
         """The checkpoint's fields that describe the prepared data, with hashes for the names of files."""
@@ -153,19 +151,13 @@ class DataSetup:
         review.review_split(split, self._surveys[split], self.preprocessing.label_field)
 
 
-_AS_AT_FIRST = (("unit", None), ("unit", 1.0), ("voxel_point", "first"))
-
-
 def _class_map(config: Mapping[str, Any], dataset: SceneDataset) -> ClassMap:
     if config.get("classes") is not None:
         return ClassMap.from_dict(config)
     if dataset.classes is None:
-        raise InputError(
-            "data.classes is not set. Choose an experiment=NAME, or let `stratformer inspect DIR` write one."
-        )
-    return ClassMap.from_dict(
-        dataset.classes.to_dict() | {key: config[key] for key in ("ignore", "recode") if config.get(key)}
-    )
+        raise InputError("data.classes is not set. Give experiment=NAME, or let `stratformer inspect DIR` write one.")
+    given = {key: config[key] for key in ("ignore", "recode") if config.get(key)}
+    return ClassMap.from_dict(dataset.classes.to_dict() | given)
 
 
 def _preprocessing(config: Mapping[str, Any], classes: ClassMap) -> Preprocessing:

@@ -1,7 +1,8 @@
 """Scores of models and of labelled files."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from stratformer._lazy import lazy_names
 
 if TYPE_CHECKING:
     from stratformer.evaluation.checkpoints import compare, evaluate
@@ -9,11 +10,5 @@ if TYPE_CHECKING:
 
 __all__ = ["compare", "evaluate", "score"]
 
-
-def __getattr__(name: str) -> Any:
-    # Imported on demand, so that a command that only prints a table does not load the metrics.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(
-        importlib.import_module(f"{__name__}.{'labelled_files' if name == 'score' else 'checkpoints'}"), name
-    )
+# A command that only prints a table does not load the metrics.
+__getattr__ = lazy_names(__name__, compare="checkpoints", evaluate="checkpoints", score="labelled_files")

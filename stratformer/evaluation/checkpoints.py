@@ -19,7 +19,6 @@ from stratformer.data.content import name_hash
 from stratformer.data.preprocessing import Preprocessing
 from stratformer.errors import InputError
 from stratformer.evaluation.comparison import COMPARISON_FILES, Comparison, Result
-from stratformer.evaluation.outputs import OutputFolder
 from stratformer.evaluation.overrides import Settings, load_changed
 from stratformer.evaluation.results import check_results, write_results
 from stratformer.evaluation.scenes import add_scenes, new_evaluation
@@ -29,7 +28,7 @@ from stratformer.evaluation.submission import write_kitti_submission, write_scan
 from stratformer.evaluation.truth import check_classifications, mark_trained_on
 from stratformer.inference.network import choose_device
 from stratformer.launch import launched, process_group, run_ranks
-from stratformer.settings import require
+from stratformer.settings import flatten, require
 
 
 def evaluate(checkpoint: PathLike, **settings: Any) -> dict[str, Any]:
@@ -72,7 +71,7 @@ def run(
         on_result: called on the first rank as soon as a result is there.
         outputs: a folder that keeps the networks' answers from one call to the next.
     """
-    require(bool(paths), "Name the checkpoint: `stratformer evaluate checkpoint=FILE data.root=DIR`.")
+    require(paths, "Name the checkpoint: `stratformer evaluate checkpoint=FILE data.root=DIR`.")
     require(len(paths) > 1 or not settings.pool, "pool=true needs several checkpoints, one per fold.")
     require(settings.run_dir is not None or not settings.submission, "submission=true needs a run_dir.")
     run_dir, results, comparison = settings.run_dir, [], None
@@ -155,7 +154,7 @@ def _prepare(path: str, folder: Path | None, settings: Settings) -> _Job:
     if checkpoint.is_panoptic:
         applied |= {"instances": checkpoint.instances, "num_queries": checkpoint.model.num_queries}  # type: ignore[dict-item]
     described = {"model": checkpoint.model.arguments, "data": checkpoint.preprocessing.to_dict()}
-    recipe = {**(checkpoint.run.get("settings") or _flat(described)), **_flat(applied)}
+    recipe = {**(checkpoint.run.get("settings") or flatten(described)), **flatten(applied)}
     recipe["training scans"] = f"{len(checkpoint.trained_on)} ({name_hash(str(sorted(checkpoint.trained_on)))[7:15]})"
     recipe["tuned from"] = [f"{parent['name']} ({parent['sha256'][:8]})" for parent in checkpoint.lineage]
     return _Job(
@@ -203,7 +202,7 @@ def _score_share(job: _Job, settings: Settings, outputs: Path | None, rank: int,
             workers=settings.loader.workers,
             on_scene=submit if settings.submission else None,
             verbose=True,
-            outputs=OutputFolder(outputs / checkpoint_hash(job.selection.path)) if outputs else None,
+            outputs=outputs and outputs / checkpoint_hash(job.selection.path),
         )
     except (InputError, OSError) as error:
         if launched().world_size == 1:
@@ -213,12 +212,5 @@ def _score_share(job: _Job, settings: Settings, outputs: Path | None, rank: int,
     return pickle.dumps(evaluation.over_ranks(failure) if launched().world_size > 1 else evaluation)
 
 
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat
-
-
 def _as_overrides(settings: Mapping[str, Any]) -> list[str]:
-    return [f"{key}={json.dumps(value, default=str)}" for key, value in _flat(settings).items()]
+    return [f"{key}={json.dumps(value, default=str)}" for key, value in flatten(settings).items()]

@@ -19,11 +19,11 @@ from stratformer.data.content import ContentHash
 from stratformer.data.fields import describe_fields, scalar_field, whole_numbers
 from stratformer.data.preprocessing import Preprocessing
 from stratformer.data.setup import DataSetup
-from stratformer.errors import InputError
+from stratformer.errors import InputError, some_of
 from stratformer.evaluation.pairing import pair_rows
 from stratformer.evaluation.results import check_results, write_results
 from stratformer.evaluation.scores import Evaluation
-from stratformer.evaluation.truth import check_classifications, mark_trained_on, some_of
+from stratformer.evaluation.truth import check_classifications, mark_trained_on
 from stratformer.inference.tiles.voting import Segmentation, instance_masks
 from stratformer.io import open_cloud
 from stratformer.settings import require
@@ -83,8 +83,7 @@ def score(
         codes = some_of([f"{code} ({count:,} points)" for code, count in strangers.most_common()], 12)
         problem = f"These codes in '{field}' belong to no class: {codes}."
         known = "; ".join(f"{name} {list(own)}" for name, own in zip(classes.names, classes.codes, strict=True))
-        any_known = bool(evaluation.confusion.any())
-        require(any_known, f"{problem} Nor does any other. Check --field; the classes are {known}.")
+        require(evaluation.confusion.any(), f"{problem} Nor does any other. Check --field; the classes are {known}.")
         evaluation.notes.append(f"{problem} They count as errors.")
     if not checked:
         remedy = "Name the original files with --truth, or pass --checked if people have checked every point."
@@ -128,7 +127,7 @@ def _pairs(inputs: Paths, truth: Paths | None) -> dict[str, tuple[Path, Path]]:
 def _scenes(paths: Paths) -> dict[str, Path]:
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
     names, problems = find_inputs([os.fspath(path) for path in listed])
-    require(bool(names) and not problems, " ".join(problems) or "Name the files to score.")
+    require(names and not problems, " ".join(problems) or "Name the files to score.")
     scenes: dict[str, Path] = {}
     for path, relative in distinct_names(names).items():
         name = relative.with_suffix("").as_posix().removesuffix(".copc")  # `predict` drops that from a name.
@@ -171,9 +170,7 @@ def _add_file(
     (content := ContentHash()).add(truth["xyz"])
     evaluation.facts[name]["hash"] = content.digest
     codes = found["codes"][rows][(result.labels < 0) & (truth["labels"] != -1)]
-    return Counter(
-        dict(zip(*(part.tolist() for part in np.unique(codes[codes != -1], return_counts=True)), strict=True))
-    )
+    return Counter(codes[codes != -1].tolist())
 
 
 def _read(path: Path, columns: Callable[[PointCloud], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
@@ -41,7 +42,7 @@ def add_scenes(
     workers: int | None = None,
     on_scene: Callable[[str, Points, Segmentation], object] | None = None,
     verbose: bool = False,
-    outputs: MutableMapping[str, bytes] | None = None,
+    outputs: Path | None = None,
 ) -> None:
     """Run the model where it is, and count every row of every scene.
 

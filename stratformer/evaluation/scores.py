@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch.distributed as dist
 
 from stratformer._files import write_text
 from stratformer.data.classes import ClassMap
 from stratformer.evaluation.samples import sample_scene
-from stratformer.evaluation.tables import score_table
 from stratformer.inference.tiles.voting import Segmentation
-from stratformer.metrics.slot import Counts, SceneMetric, ScoredScene
+from stratformer.metrics.slot import Counts, ScoredScene, built_in_metrics
+from stratformer.ranks import gather_lists
 from stratformer.settings import require
 from stratformer.slots import Slot
 from stratformer.structures.cloud import PointCloud
@@ -27,10 +26,6 @@ from stratformer.viz.report import commonest_confusion, object_totals, worst_sce
 from stratformer.viz.report_parts import NOT_SCORES
 
 FORMAT_VERSION = 1
-_KINDS = {
-    kind: f"stratformer.metrics.slot:{kind}"
-    for kind in ("Semantic", "AveragePrecision", "PrecisionRecall", "Panoptic", "Objects", "ObjectErrors")
-}
 
 
 @dataclass
@@ -62,13 +57,11 @@ class Evaluation:
     seconds: float = field(default=0.0, init=False)
 
     def __post_init__(self) -> None:
-        described = {kind: {"kind": kind} for kind in _KINDS if self.with_instances or kind == "Semantic"}
-        if self.with_instances:
-            described["AveragePrecision"] |= {"min_points": self.min_instance_points}  # type: ignore[dict-item]
-        self.metrics: list[SceneMetric] = []
-        self.names: list[str] = []
+        classes = self.classes
+        self.metrics = built_in_metrics(len(classes), classes.things, self.with_instances, self.min_instance_points)
+        self.names = [name for metric in self.metrics for name in metric.names]
         self._sampled_scores: dict[str, dict[str, Any]] = {}
-        for key, description in (*described.items(), *self.own_metrics.items()):
+        for key, description in self.own_metrics.items():
             if description is not None:
                 self._add_metric(f"evaluation.metrics.{key}", description)
 
@@ -94,9 +87,9 @@ class Evaluation:
         if self.keep_samples:
             self._sampled_scores[name] = self._split([name], quiet=True)[0]
             worst = worst_scenes(self._sampled_scores)[1]
-            self.samples = {
-                key: self.samples[key] if key != name else sample_scene(scene, self.classes) for key in worst
-            }
+            if name in worst:
+                self.samples[name] = sample_scene(scene, self.classes)
+            self.samples = {key: self.samples[key] for key in worst}
 
     @classmethod
     def pool(cls, parts: Iterable[Evaluation]) -> Evaluation:
@@ -117,10 +110,7 @@ class Evaluation:
 
     def over_ranks(self, failure: Exception | None = None) -> Evaluation:
         """The scenes of all ranks. All must call this, also those without a scene; all raise one's `failure`."""
-        shares = [failure or self]
-        if dist.is_available() and dist.is_initialized():
-            shares *= dist.get_world_size()
-            dist.all_gather_object(shares, shares[0])
+        shares = gather_lists([failure or self])
         for share in shares:
             if isinstance(share, Exception):
                 raise share
@@ -170,19 +160,8 @@ class Evaluation:
         header = {"format_version": FORMAT_VERSION, "split": split, "checkpoint": paths, "protocol": self.protocol}
         return {**header, **scores, "scenes": scenes, "details": details}
 
-    def write(self, path: str | Path, split: str | None, checkpoint: Any, note: str | None = None) -> dict[str, Any]:
-        """Write metrics.json and return its content."""
-        content = self.to_dict(split, checkpoint, note)
-        write_metrics(path, content)
-        return content
-
-    def table(self) -> str:
-        """Scores by class and pooled, for a terminal."""
-        scores, details = self._split(self.scenes)
-        return score_table({**scores, "details": details})
-
     def _add_metric(self, section: str, description: Mapping[str, Any]) -> None:
-        metric = Slot(section, _KINDS).build(description, classes=self.classes)
+        metric = Slot(section).build(description, classes=self.classes)
         complete = isinstance(getattr(metric, "names", None), tuple | list)
         complete = complete and hasattr(metric, "count") and hasattr(metric, "scores")
         require(complete, f"{section} needs a tuple `names`, and the methods count(scene) and scores(totals).")

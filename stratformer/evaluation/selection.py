@@ -11,10 +11,9 @@ from stratformer.checkpoint.format import Checkpoint
 from stratformer.data.sources import open_dataset
 from stratformer.data.sources.folder import FolderDataset
 from stratformer.data.sources.scenes import Scene, SceneDataset
-from stratformer.errors import InputError
+from stratformer.errors import InputError, some_of
 from stratformer.evaluation.overrides import Settings
 from stratformer.evaluation.scores import Evaluation
-from stratformer.evaluation.truth import some_of
 from stratformer.io import READABLE_SUFFIXES
 from stratformer.settings import require
 
@@ -133,6 +132,6 @@ def _held_out(own: Selection, compared: Sequence[Selection], settings: Settings)
         return own
     skipped = sorted({name for selection in compared for name in selection.trained_on})
     scenes = [scene for scene in own.scenes if scene.name not in skipped]
-    require(bool(scenes), f"All {len(own.scenes):,} scenes were trained on. Give data.root a folder of other scans.")
+    require(scenes, f"All {len(own.scenes):,} scenes were trained on. Give data.root a folder of other scans.")
     notes = [f"Left out, because they were trained on: {some_of(skipped)}."] if skipped else []
     return replace(own, scenes=scenes, trained_on=[], notes=[*own.notes, *notes])

@@ -69,11 +69,7 @@ def _write_instances(root: Path, name: str, segmentation: Segmentation, classes:
     lines = []
     for number, (code, score) in enumerate(zip(classes.decode(mask_classes).tolist(), scores.tolist(), strict=True)):
         path = f"{_MASKS}/{name}/{number}.txt"
-        _write_mask(root / path, masks[[number]].toarray()[0])
+        with atomic_path(root / path) as partial:
+            partial.write_bytes(np.where(masks[[number]].toarray()[0], b"1\n", b"0\n").tobytes())
         lines.append(f"{path} {code} {score!r}\n")  # all digits: rounding would make ties, which change AP
     write_text(listing, "".join(lines))
-
-
-def _write_mask(path: Path, inside: np.ndarray) -> None:
-    with atomic_path(path) as temporary:
-        temporary.write_bytes(np.where(inside, b"1\n", b"0\n").tobytes())

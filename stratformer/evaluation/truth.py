@@ -7,15 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from stratformer.errors import some_of
 from stratformer.evaluation.scores import Evaluation
 from stratformer.inference.classification import was_predicted
 from stratformer.io import open_cloud
 from stratformer.settings import require
 from stratformer.structures.cloud import field_key
-
-
-def some_of(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def mark_trained_on(evaluation: Evaluation, names: Sequence[str]) -> None:

@@ -109,4 +109,4 @@ def rows_by_cell(cells: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np
 def _pattern(*lists: np.ndarray) -> AttentionPattern:
     query_offsets, query_rows, key_offsets, key_rows = map(torch.from_numpy, lists)
     size = len(query_rows)
-    return AttentionPattern._unchecked(query_offsets, query_rows, key_offsets, key_rows, size, size)._counted()
+    return AttentionPattern(query_offsets, query_rows, key_offsets, key_rows, size, size)._counted()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ class Engine:
     Args:
         workers: threads that prepare tiles. By default none on a CPU, where the model uses all cores.
         check_input: warn about a scene whose unit is unknown and seems not to be the training data's.
-        outputs: keeps the network's outputs, so that other `instances` settings can be tried without running it
+        outputs: a folder for the network's outputs, so that other `instances` settings can be tried without running it
             again. Use one for each checkpoint.
     """
 
@@ -63,7 +64,7 @@ class Engine:
         protocol: str = "single",
         workers: int | None = None,
         check_input: bool = False,
-        outputs: MutableMapping[str, bytes] | None = None,
+        outputs: Path | None = None,
     ) -> None:
         if workers is not None and (not isinstance(workers, int) or workers < 0):
             raise InputError(f"The number of workers must be 0 or more, not {workers!r}.")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-import io
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from stratformer._files import atomic_path
 from stratformer.checkpoint.format import Checkpoint
 from stratformer.data.samples import Sample, collate
 from stratformer.errors import InputError
@@ -36,7 +37,7 @@ def choose_device(name: str | torch.device) -> torch.device:
 class Network:
     """The model in evaluation mode, whatever mode a training run has it in. `outputs` is as in `Engine`."""
 
-    def __init__(self, checkpoint: Checkpoint, outputs: MutableMapping[str, bytes] | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, outputs: Path | None = None) -> None:
         self._checkpoint, self._outputs = checkpoint, outputs
         self.device = next(checkpoint.model.parameters()).device
 
@@ -49,12 +50,11 @@ class Network:
         """The model's output and, on request, its features [N, C]."""
         if self._outputs is None or with_features:
             return self._run(batch, with_features)
-        key = self._key(batch)
-        if key not in self._outputs:
-            torch.save(self._run(batch, False)[0], stored := io.BytesIO())
-            self._outputs[key] = stored.getvalue()
+        if not (path := self._outputs / self._key(batch)).exists():
+            with atomic_path(path) as partial, partial.open("wb") as file:
+                torch.save(self._run(batch, False)[0], file)
         with torch.serialization.safe_globals([PanopticOutput, QueryPrediction]):
-            return torch.load(io.BytesIO(self._outputs[key]), map_location="cpu", weights_only=True), None
+            return torch.load(path, map_location="cpu", weights_only=True), None
 
     def _run(self, batch: PointBatch, with_features: bool) -> tuple[Any, Any]:
         model = self._checkpoint.model

@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any, BinaryIO
+from typing import IO, BinaryIO
 
 import numpy as np
 
@@ -56,15 +56,14 @@ class NpyReader(_ArrayReader):
         self._hold_table(table, columns, {})
 
 
-class NpzReader(_ArrayReader):
+class NpzReader(_ArrayReader, comments.CommentedReader):
     """`others` holds the arrays without a row per point, which a copy keeps."""
 
     def __init__(self, file: SourceFile, columns: Columns = None) -> None:
         super().__init__(file)
         arrays = _read_archive(file)
         if _COMMENTS in arrays and arrays[_COMMENTS].dtype.kind == "U" and not arrays[_COMMENTS].ndim:
-            self.comments = str(arrays.pop(_COMMENTS)).splitlines()
-            self.no_data = comments.no_data_in(self.comments)
+            self._take_comments(str(arrays.pop(_COMMENTS)).splitlines())
         names = [*filter(None, map(Fields(arrays).spelling, _POINT_ARRAYS)), *(arrays if len(arrays) == 1 else ())]
         axes = coordinate_names(list(arrays))
         leading = arrays[axes[0]] if axes else arrays[names[0]] if names else None
@@ -80,9 +79,6 @@ class NpzReader(_ArrayReader):
             self.hold(PointCloud(fields.pop(names[0]), fields, crs=self.crs, no_data=self.no_data))
         else:
             self._hold_table(fields.pop(names[0]), columns, fields)
-
-    def _read_crs(self) -> Any:
-        return comments.crs_in(self.comments)
 
     def _extras(self) -> list[str]:
         return [f"the array {name!r}" for name in self.others]

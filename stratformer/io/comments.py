@@ -26,14 +26,15 @@ def free_text(comments: Sequence[str]) -> list[str]:
     return [line for line in comments if not line.startswith((_CRS, _NO_DATA))]
 
 
-def crs_in(comments: Sequence[str]) -> Any:
-    return next((parse_crs(line.removeprefix(_CRS)) for line in comments if line.startswith(_CRS)), None)
+class CommentedReader(CloudReader):
+    """Reads a format that has nothing but its comments to say these things."""
 
-
-def no_data_in(comments: Sequence[str]) -> dict[str, Any]:
-    for line in comments:
-        with suppress(ValueError, AttributeError, RecursionError):  # then it is just a comment
-            if line.startswith(_NO_DATA):
+    def _take_comments(self, lines: list[str]) -> None:
+        self.comments = lines
+        for line in (line for line in reversed(lines) if line.startswith(_NO_DATA)):
+            with suppress(ValueError, AttributeError, RecursionError):  # then it is just a comment
                 declared = json.loads(line.removeprefix(_NO_DATA)).items()
-                return {name: value for name, value in declared if isinstance(value, int | float)}
-    return {}
+                self.no_data = {name: value for name, value in declared if isinstance(value, int | float)}
+
+    def _read_crs(self) -> Any:
+        return next((parse_crs(line.removeprefix(_CRS)) for line in self.comments if line.startswith(_CRS)), None)

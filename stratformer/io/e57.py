@@ -26,11 +26,8 @@ _SYSTEMS = {
 _NORMALS = ("nor:normalX", "nor:normalY", "nor:normalZ")
 _COLOURS = ("colorRed", "colorGreen", "colorBlue")
 _NAMES = dict(zip((*_COLOURS, *_NORMALS), (*CHANNELS, "nx", "ny", "nz"), strict=True))
-_VOIDED_BY = {
-    **dict.fromkeys(_COLOURS, "isColorInvalid"),
-    "intensity": "isIntensityInvalid",
-    "timeStamp": "isTimeStampInvalid",
-}
+_VOIDED_BY = {"intensity": "isIntensityInvalid", "timeStamp": "isTimeStampInvalid"}
+_VOIDED_BY |= dict.fromkeys(_COLOURS, "isColorInvalid")
 _RETURNS = ("returnIndex", "returnCount")
 _METRES = 'LOCAL_CS["E57",UNIT["metre",1]]'  # the standard allows no other unit
 
@@ -55,9 +52,7 @@ class E57Reader(CloudReader):
         with self._open() as image:
             root, self._scans = image.root(), [_describe(node) for node in _scan_nodes(image)]
             self._photos = len(root["images2D"]) if root.isDefined("images2D") else 0
-            self._stated_crs = (
-                root["coordinateMetadata"].value().strip() if root.isDefined("coordinateMetadata") else ""
-            )
+            self._stated_crs = root["coordinateMetadata"].value() if root.isDefined("coordinateMetadata") else ""
             promised = sum(scan.rows for scan in self._scans)
             if promised > 8 * file.size:
                 raise truncated(f"{promised:,} points", f"{file.size:,} bytes")
@@ -68,9 +63,8 @@ class E57Reader(CloudReader):
         if "rowIndex" in names:
             self._least_filler_rows = 2
         colour_limits = {scan.limits[name] for scan in self._scans for name in _COLOURS if name in scan.limits}
-        self._rescaled = (
-            {"intensity": 1.0} if len({scan.limits.get("intensity") for scan in self._scans} - {None}) > 1 else {}
-        )
+        intensity_limits = {scan.limits["intensity"] for scan in self._scans if "intensity" in scan.limits}
+        self._rescaled = {"intensity": 1.0} if len(intensity_limits) > 1 else {}
         if colour_limits in ({(0, 1)}, {(0, 255)}, {(0, 65535)}):
             self._colour_scale = float(colour_limits.pop()[1])
         elif colour_limits:
@@ -138,7 +132,7 @@ class E57Reader(CloudReader):
 
     def _read_crs(self) -> Any:
         with suppress(InputError):  # the entry is often free text
-            return parse_crs(self._stated_crs or _METRES)
+            return parse_crs(self._stated_crs.strip() or _METRES)
         return parse_crs(_METRES)
 
     def _extras(self) -> list[str]:
@@ -162,9 +156,8 @@ def _describe(node: Any) -> _Scan:
     fields = {name: dtype for name, dtype in dtypes.items() if dtype is not None}
     rotation = _rotation_matrix(_pose_part(node, "rotation", {"w": 1.0, "x": 0.0, "y": 0.0, "z": 0.0}))
     translation = _pose_part(node, "translation", dict.fromkeys("xyz", 0.0))
-    limits = {
-        name: found for name in (*_COLOURS, "intensity") if name in fields and (found := _limits(node, prototype, name))
-    }
+    measured = (name for name in (*_COLOURS, "intensity") if name in fields)
+    limits = {name: found for name in measured if (found := _limits(node, prototype, name))}
     rows = node["points"].childCount()
     return _Scan(rows, system, flag if flag in names else None, fields, limits, rotation, translation)
 

@@ -32,13 +32,14 @@ from stratformer.io.text.reader import TextReader
 from stratformer.io.text.writer import copy_text, write_text
 from stratformer.structures.cloud import PointCloud
 
+TEXT_SUFFIXES = (".xyz", ".pts", ".csv", ".tsv", ".txt", ".asc")
 _READERS: dict[str, type[CloudReader]] = {
     ".las": LasReader,
     ".laz": LasReader,
     ".ply": PlyReader,
     ".pcd": PcdReader,
     ".e57": E57Reader,
-    **dict.fromkeys((".xyz", ".pts", ".csv", ".tsv", ".txt", ".asc"), TextReader),
+    **dict.fromkeys(TEXT_SUFFIXES, TextReader),
     ".bin": KittiReader,
     ".npy": NpyReader,
     ".npz": NpzReader,
@@ -150,11 +151,8 @@ def copy_cloud(
 
 
 def _left_behind(source: CloudReader, suffix: str) -> list[str]:
-    held = {
-        "the coordinate reference system": source.crs and source.crs.name != "E57",
-        "the no-data declarations": source.no_data,
-    }
-    parts = [name for name, is_held in held.items() if is_held]
+    parts = ["the coordinate reference system"] if source.crs and source.crs.name != "E57" else []
+    parts += ["the no-data declarations"] if source.no_data else []
     if suffix in (".ply", ".pcd"):
         parts = [f"{part} (but for a comment)" for part in parts]
     elif suffix in (".las", ".laz", ".npz"):

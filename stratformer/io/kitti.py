@@ -73,9 +73,8 @@ def write_kitti(stream: BinaryIO, _source: CloudReader, chunks: Iterator[PointCl
         others = [name for name in chunk.fields if field_key(name) != "intensity"]
         if others or not len(chunk):
             raise InputError(f"KITTI .bin cannot hold {', '.join(others) or 'an empty cloud'}. Write .ply.")
-        if (
-            abs(records.cast(chunk.xyz, np.float32) - np.where(np.isfinite(chunk.xyz), chunk.xyz, np.nan)) > 1e-4
-        ).any():
+        finite = np.where(np.isfinite(chunk.xyz), chunk.xyz, np.nan)
+        if (abs(records.cast(finite, np.float32) - finite) > 1e-4).any():
             raise InputError("KITTI .bin holds float32, which would round these coordinates. Write .ply.")
         intensity = records.numeric("intensity", chunk.fields.get("intensity", np.zeros(len(chunk))))
         stream.write(np.column_stack([chunk.xyz, intensity]).astype("<f4").tobytes())

@@ -50,11 +50,8 @@ def regrouped(tables: Iterable[Table], size: int) -> Iterator[Table]:
         held += row_count(table)
         if held >= size:
             joined, whole = _joined(parts), held - held % size
-            parts, held, is_first = (
-                [{name: values[whole:].copy() for name, values in joined.items()}],
-                held % size,
-                False,
-            )
+            parts = [{name: values[whole:].copy() for name, values in joined.items()}]
+            held, is_first = held % size, False
             for start in range(0, whole, size):
                 yield {name: values[start : start + size] for name, values in joined.items()}
     if held or is_first:
@@ -102,10 +99,8 @@ def checked_types(lines: Iterator[Line], dtype: np.dtype, count: int) -> np.dtyp
 
 def parse_rows(lines: Iterator[Line], dtype: np.dtype, count: int, size: int) -> Iterator[Table]:
     """The next `count` lines as columns, `size` rows at a time."""
-    batches = _batches(lines, dtype, count)
-    return regrouped(
-        ({name: cast(rows[name], dtype[name].base) for name in dtype.names or ()} for rows in batches), size
-    )
+    names, batches = dtype.names or (), _batches(lines, dtype, count)
+    return regrouped(({name: cast(rows[name], dtype[name].base) for name in names} for rows in batches), size)
 
 
 def _batches(lines: Iterator[Line], dtype: np.dtype, count: int) -> Iterator[np.ndarray]:
@@ -155,9 +150,8 @@ def format_rows(columns: Mapping[str, np.ndarray], separator: str) -> Iterator[b
 def format_cells(values: np.ndarray) -> list[str]:
     """Floats get the fewest digits that read back exactly."""
     if values.dtype.kind in "USO":
-        return [
-            quoted(text) for text in map(str, (values.astype(str) if values.dtype.kind == "S" else values).tolist())
-        ]
+        texts = values.astype(str) if values.dtype.kind == "S" else values
+        return [quoted(str(text)) for text in texts.tolist()]
     return values.astype(str).tolist() if values.dtype == np.float32 else list(map(repr, values.tolist()))
 
 

@@ -6,7 +6,7 @@ import math
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
@@ -23,14 +23,13 @@ _NO_VIEWPOINT = "0 0 0 1 0 0 0"
 _PADDING = " padding "  # PCL calls every run of unused bytes "_"; no real name holds a blank
 
 
-class PcdReader(CloudReader):
+class PcdReader(comments.CommentedReader):
     def __init__(self, file: SourceFile) -> None:
         super().__init__(file)
         text, self._offset = records.read_header(file, rb"DATA[ \t]+\w+")
         self._header_lines = len(text)
         header = {words[0].upper(): words[1:] for line in text if (words := line.partition("#")[0].split())}
-        self.comments = [line[1:].strip() for line in text if line.startswith("#") and ".PCD v" not in line]
-        self.no_data = comments.no_data_in(self.comments)
+        self._take_comments([line[1:].strip() for line in text if line.startswith("#") and ".PCD v" not in line])
         self.encoding = "".join(header.get("DATA", [])).lower()
         self.width, self.height = _grid_shape(header)
         self.viewpoint = " ".join(header.get("VIEWPOINT", [])) or _NO_VIEWPOINT
@@ -55,12 +54,10 @@ class PcdReader(CloudReader):
         return lines.body_lines(self.file, self._offset, self._header_lines)
 
     def _check_lines(self, unpadded: np.dtype) -> None:
-        names = self._dtype.names or ()
-        if len(next(self._lines(), (0, ""))[1].split()) == sum(math.prod(self._dtype[name].shape) for name in names):
-            types = {name: self._dtype[name] for name in names}  # whatever the padding holds, it fits a float
-            unpadded = np.dtype(
-                [(name, ("f8", kind.shape) if _PADDING in name else kind) for name, kind in types.items()]
-            )
+        types = {name: self._dtype[name] for name in self._dtype.names or ()}
+        if len(next(self._lines(), (0, ""))[1].split()) == sum(math.prod(kind.shape) for kind in types.values()):
+            floats = {name: np.dtype(("f8", kind.shape)) for name, kind in types.items() if _PADDING in name}
+            unpadded = np.dtype(list((types | floats).items()))  # whatever the padding holds, it fits a float
         body = self._lines()
         self._dtype = lines.checked_types(body, unpadded, self.num_points)
         lines.check_end(body)
@@ -97,9 +94,6 @@ class PcdReader(CloudReader):
     def _goes_on(self) -> bool:
         rest = range(self._offset + self.num_points * self._dtype.itemsize, self.file.size)
         return self.encoding == "binary" and records.holds_a_record(self.file, rest, self._dtype.itemsize)
-
-    def _read_crs(self) -> Any:
-        return comments.crs_in(self.comments)
 
     def _extras(self) -> list[str]:
         return ["the grid"] * (self.height > 1) + ["the viewpoint"] * (self.viewpoint != _NO_VIEWPOINT)

@@ -92,9 +92,8 @@ def cast(values: np.ndarray, dtype: np.dtype | type) -> np.ndarray:
 def fits(values: np.ndarray, dtype: np.dtype | type) -> bool:
     """Whether `dtype` holds these numbers exactly."""
     converted = cast(values, dtype)
-    return np.array_equal(cast(converted, values.dtype), values, equal_nan=True) and np.array_equal(
-        converted < 0, values < 0
-    )
+    same_signs = np.array_equal(converted < 0, values < 0)
+    return same_signs and np.array_equal(cast(converted, values.dtype), values, equal_nan=True)
 
 
 def coordinate_columns(cloud: PointCloud, dtype: np.dtype, names: Sequence[str] = "xyz") -> dict[str, np.ndarray]:

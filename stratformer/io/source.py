@@ -58,11 +58,8 @@ class SourceFile:
         """Raises also if the path leads elsewhere now, or an edit was followed by setting the file's time back."""
         if not self._location.exists():
             raise _changed()
-        status = self._location.stat()
-        if self._opened and (_identity(status), status.st_ctime_ns) != (
-            _identity(self._opened),
-            self._opened.st_ctime_ns,
-        ):
+        now, then = self._location.stat(), self._opened
+        if then and (_identity(now) != _identity(then) or now.st_ctime_ns != then.st_ctime_ns):
             raise _changed()
 
     def read(self, start: int, count: int) -> bytes:

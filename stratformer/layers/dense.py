@@ -51,7 +51,7 @@ class DenseAttention:
             return self._torch_per_set(q, k, v, query_offsets, kept_offsets, key_index)
         if self.causal and key_mask is not None:
             query_rank, key_rank = _rank_from_end(query_offsets, q.shape[0]), _rank_from_end(key_offsets, k.shape[0])
-        pattern = AttentionPattern._unchecked(
+        pattern = AttentionPattern(
             query_offsets, None, kept_offsets, key_index, q.shape[0], k.shape[0], query_rank, key_rank
         )
         return sparse_attention(q, k, v, pattern, causal=self.causal, dropout=self.dropout, backend=self.backend)
@@ -86,7 +86,7 @@ class DenseAttention:
         bias: Tensor | None,
     ) -> Tensor:
         """`mask` and `bias` are [pairs] or [pairs, H]."""
-        pattern = AttentionPattern._unchecked(query_offsets, None, key_offsets, None, q.shape[0], k.shape[0])
+        pattern = AttentionPattern(query_offsets, None, key_offsets, None, q.shape[0], k.shape[0])
         return sparse_attention(
             q, k, v, pattern, mask=mask, bias=bias, causal=self.causal, dropout=self.dropout, backend=self.backend
         )

@@ -140,9 +140,7 @@ class LSHSelfAttention(nn.Module):
         )
         key_offsets = equal_offsets(query_offsets.shape[0] - 1, (before + 1 + after) * self.chunk_len, q.device)
         keys = q.shape[0] * self.n_heads
-        pattern = AttentionPattern._unchecked(
-            query_offsets, query_index, key_offsets, key_index, self.n_hashes * keys, keys
-        )
+        pattern = AttentionPattern(query_offsets, query_index, key_offsets, key_index, self.n_hashes * keys, keys)
         return pattern, visible
 
 

@@ -5,18 +5,17 @@ minimise under "loss". One that knows its own denominators also has `counts(batc
 batches of a step as a third argument.
 """
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from stratformer.losses.semantic import SemanticLoss
 from stratformer.settings import reject_unknown, require
 from stratformer.slots import Slot
 from stratformer.structures.batch import PointBatch
 
-_LOSSES = Slot("loss", {"semantic": "stratformer.losses:SemanticLoss"}, "semantic")
+_INHERITED = {"class_weights": None, "label_smoothing": 0.0, "lovasz_weight": 0.0}
+_LOSSES = Slot("loss", {"semantic": "stratformer.losses:SemanticLoss"}, "semantic", _INHERITED)
 _INSTANCE_LOSSES = Slot("instance_loss", {"panoptic": "stratformer.losses:PanopticLoss"}, "panoptic")
 
 
@@ -24,14 +23,7 @@ def build_loss(
     section: Mapping[str, Any], instance_section: Mapping[str, Any] | None, class_names: Sequence[str]
 ) -> nn.Module:
     """The semantic loss, inside the instance loss if there is one. The result always has `counts`."""
-    accepted, inherited = (inspect.signature(loss).parameters for loss in (_LOSSES.locate(section), SemanticLoss))
-    # The config lays a user's loss over the built-in one, whose untouched settings it need not know.
-    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-    settings = {
-        key: value
-        for key, value in section.items()
-        if open_ended or key in accepted or key not in inherited or value != inherited[key].default
-    }
+    settings = dict(section)
     if settings.get("class_weights") is not None:
         settings["class_weights"] = _class_weights(settings["class_weights"], class_names)
     loss = _with_counts(_LOSSES.build(settings))

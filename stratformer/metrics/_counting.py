@@ -31,18 +31,6 @@ class CountingMetric(Metric):
             state = getattr(self, name)
             setattr(self, name, state + torch.as_tensor(amount, dtype=state.dtype, device=state.device))
 
-    def counts_of(self, *scene: Any) -> dict[str, Any]:
-        """The states after this scene alone, as arrays or lists of tensors."""
-        self.reset()
-        self.update(*scene)
-        return {name: list(s) if isinstance(s, list) else s.numpy().copy() for name, s in self.metric_state.items()}
-
-    def compute_from(self, totals: dict[str, Any]) -> dict[str, Tensor]:
-        """The scores of added `counts_of`."""
-        for name, total in totals.items():
-            setattr(self, name, list(total) if isinstance(total, list) else torch.tensor(total))
-        return type(self).compute(self)  # The instance's own `compute` caches, and pools over ranks.
-
 
 class Segments(NamedTuple):
     """Disjoint segments of a scene: each point's segment (-1 for none), and each segment's class and size."""

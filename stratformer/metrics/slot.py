@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from functools import partial
+from operator import attrgetter
+from typing import Any, Protocol
 
 import numpy as np
+import torch
 
 from stratformer.metrics._counting import CountingMetric, Masks
 from stratformer.metrics.average_precision import InstanceAP
@@ -14,9 +17,6 @@ from stratformer.metrics.object_errors import object_errors
 from stratformer.metrics.objects import InstancePrecisionRecall, ObjectF1
 from stratformer.metrics.panoptic import PanopticQuality
 from stratformer.metrics.semantic import SemanticConfusion
-
-if TYPE_CHECKING:
-    from stratformer.data.classes import ClassMap
 
 Counts = dict[str, Any]
 
@@ -62,88 +62,62 @@ class SceneMetric(Protocol):
         """A number for each of `names`, or NaN. Other entries are details; a vector holds one value per class."""
 
 
-class _BuiltIn:
-    """A torchmetric whose states are the counts."""
+def built_in_metrics(size: int, things: tuple[int, ...], with_instances: bool, min_points: int) -> list[SceneMetric]:
+    """For `size` classes. AP leaves out the instances below `min_points`."""
+    labels = attrgetter("pred_labels", "labels", "candidates")
+    masks = attrgetter("masks", "mask_classes", "mask_scores", "labels", "instances")
+    semantic = _Adapted(SemanticConfusion(size), labels, ("miou", "macc", "oa"), ("iou", "acc", "confusion"))
+    if not with_instances:
+        return [semantic]
+    panoptic = PanopticQuality(size, things, absent_as_zero=False)
+    return [
+        semantic,
+        _Adapted(InstanceAP(size, min_points), masks, ("ap", "ap50", "ap25"), ("class_ap", "class_ap50")),
+        _Adapted(InstancePrecisionRecall(size), masks, (), ("mprec", "mrec")),
+        _Adapted(panoptic, partial(_without_strays, things), ("pq",), ("sq", "rq", "class_pq")),
+        _Adapted(ObjectF1(), attrgetter("pred_instances", "labels", "instances"), ("object_f1",)),
+        _ObjectErrors(size),
+    ]
 
-    names: tuple[str, ...] = ()
-    details: tuple[str, ...] = ()
+
+@dataclass
+class _Adapted:
+    """A torchmetric whose states are the counts. `inputs` gives the arguments of its `update`."""
+
     metric: CountingMetric
-
-    def inputs(self, scene: ScoredScene) -> tuple[Any, ...]:
-        return scene.masks, scene.mask_classes, scene.mask_scores, scene.labels, scene.instances
+    inputs: Callable[[ScoredScene], Any]
+    names: tuple[str, ...]
+    details: tuple[str, ...] = ()
 
     def count(self, scene: ScoredScene) -> Counts:
-        return self.metric.counts_of(*self.inputs(scene))
+        self.metric.reset()
+        self.metric.update(*self.inputs(scene))
+        states = self.metric.metric_state.items()
+        return {name: list(state) if isinstance(state, list) else state.numpy().copy() for name, state in states}
 
     def scores(self, totals: Counts) -> dict[str, Any]:
-        values = self.metric.compute_from(totals)
+        for name, total in totals.items():
+            setattr(self.metric, name, list(total) if isinstance(total, list) else torch.tensor(total))
+        values = type(self.metric).compute(self.metric)  # The instance's own `compute` caches, and pools over ranks.
         return {name: values[name].numpy() for name in (*self.names, *self.details)}
 
 
-class Semantic(_BuiltIn):
-    names, details = ("miou", "macc", "oa"), ("iou", "acc", "confusion")
-
-    def __init__(self, classes: ClassMap) -> None:
-        self.metric = SemanticConfusion(len(classes))
-
-    def inputs(self, scene: ScoredScene) -> tuple[Any, ...]:
-        return scene.pred_labels, scene.labels, scene.candidates
+def _without_strays(things: tuple[int, ...], scene: ScoredScene) -> Iterator[np.ndarray]:
+    """A thing's points outside all instances are no segment, rather than one scattered over the scene."""
+    for labels, instances in ((scene.pred_labels, scene.pred_instances), (scene.labels, scene.instances)):
+        yield from (np.where(np.isin(labels, things) & (instances < 0), -1, labels), instances)
 
 
-class AveragePrecision(_BuiltIn):
-    names, details = ("ap", "ap50", "ap25"), ("class_ap", "class_ap50")
-
-    def __init__(self, classes: ClassMap, min_points: int) -> None:
-        self.metric = InstanceAP(len(classes), min_points)
-
-
-class PrecisionRecall(_BuiltIn):
-    details = ("mprec", "mrec")
-
-    def __init__(self, classes: ClassMap) -> None:
-        self.metric = InstancePrecisionRecall(len(classes))
-
-
-class Panoptic(_BuiltIn):
-    names, details = ("pq",), ("sq", "rq", "class_pq")
-
-    def __init__(self, classes: ClassMap) -> None:
-        self.things = classes.things
-        self.metric = PanopticQuality(len(classes), classes.things, absent_as_zero=False)
-
-    def inputs(self, scene: ScoredScene) -> tuple[Any, ...]:
-        predicted = self._without_strays(scene.pred_labels, scene.pred_instances)
-        return predicted, scene.pred_instances, self._without_strays(scene.labels, scene.instances), scene.instances
-
-    def _without_strays(self, labels: np.ndarray, instances: np.ndarray) -> np.ndarray:
-        """A thing's points outside all instances are no segment, rather than one scattered over the scene."""
-        return np.where(np.isin(labels, self.things) & (instances < 0), -1, labels)
-
-
-class Objects(_BuiltIn):
-    names = ("object_f1",)
-
-    def __init__(self, classes: ClassMap) -> None:
-        self.metric = ObjectF1()
-
-    def inputs(self, scene: ScoredScene) -> tuple[Any, ...]:
-        return scene.pred_instances, scene.labels, scene.instances
-
-
-class ObjectErrors:
+@dataclass
+class _ObjectErrors:
     """The number of objects of each class with each kind of error."""
 
-    names = ()
-
-    def __init__(self, classes: ClassMap) -> None:
-        self.num_classes = len(classes)
+    size: int
+    names: tuple[str, ...] = ()
 
     def count(self, scene: ScoredScene) -> Counts:
         errors = object_errors(scene.pred_labels, scene.pred_instances, scene.labels, scene.instances)
-        return {
-            kind: np.bincount(objects.classes[chosen], minlength=self.num_classes)
-            for kind, (objects, chosen) in errors.items()
-        }
+        return {kind: np.bincount(some.classes[wrong], minlength=self.size) for kind, (some, wrong) in errors.items()}
 
     def scores(self, totals: Counts) -> Counts:
         return totals

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from stratformer.structures.checks import as_count, as_integers, as_offsets, check_range, check_same_device
+from stratformer.structures.transfer import Transferable
 
 
 @dataclass(eq=False, repr=False)
-class AttentionPattern:
+class AttentionPattern(Transferable):
     """Groups of queries, each with one list of keys. Build one with `from_groups`, `from_pairs` or `from_offsets`.
 
     In group g the queries `query_index[query_offsets[g]:query_offsets[g + 1]]` attend to the like slice of
     `key_index`; an index of None stands for the rows in order. A query is in at most one group, a key in any number.
+    The constructor wraps int64 tensors without reading them, so that it traces. Masks and biases may then be longer.
     """
 
     query_offsets: Tensor
@@ -77,21 +78,6 @@ class AttentionPattern:
         query_offsets, key_offsets = _matching_offsets(query_offsets, key_offsets)
         return cls(query_offsets, None, key_offsets, None, int(query_offsets[-1]), int(key_offsets[-1]))._counted()
 
-    @classmethod
-    def _unchecked(
-        cls,
-        query_offsets: Tensor,
-        query_index: Tensor | None,
-        key_offsets: Tensor,
-        key_index: Tensor | None,
-        num_queries: int,
-        num_keys: int,
-        query_rank: Tensor | None = None,
-        key_rank: Tensor | None = None,
-    ) -> AttentionPattern:
-        """Wrap int64 tensors without reading them, so that it traces. Masks and biases may have spare rows."""
-        return cls(query_offsets, query_index, key_offsets, key_index, num_queries, num_keys, query_rank, key_rank)
-
     def with_ranks(self, query_rank: Tensor, key_rank: Tensor) -> AttentionPattern:
         """A copy in which `causal` lets query i see key j when `key_rank[j] <= query_rank[i]`."""
         query_rank, key_rank = as_integers("query_rank", query_rank), as_integers("key_rank", key_rank)
@@ -125,12 +111,6 @@ class AttentionPattern:
         query, key = rows_at(self.query_index, query_slot), rows_at(self.key_index, key_slot)
         return self._to_caller_order(query), self._to_caller_order(key)
 
-    def to(self, device: torch.device | str, non_blocking: bool = False) -> AttentionPattern:
-        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
-
-    def pin_memory(self) -> AttentionPattern:
-        return self._map(lambda tensor: tensor.pin_memory() if tensor.numel() else tensor)
-
     def __repr__(self) -> str:
         return f"AttentionPattern(groups={self.num_groups}, queries={self.num_queries}, keys={self.num_keys})"
 
@@ -144,10 +124,6 @@ class AttentionPattern:
 
     def _counted(self) -> AttentionPattern:
         return replace(self, _pair_extent=self.query_offsets.new_empty((self.num_pairs, 0)))
-
-    def _map(self, change: Callable[[Tensor], Tensor]) -> AttentionPattern:
-        values = (getattr(self, field.name) for field in fields(self))
-        return type(self)(*(change(value) if isinstance(value, Tensor) else value for value in values))  # type: ignore[arg-type]
 
 
 def pair_offsets(query_offsets: Tensor, key_offsets: Tensor) -> Tensor:

@@ -7,27 +7,25 @@ import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import is_dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-
-_Self = TypeVar("_Self", bound="Transferable")
+from typing_extensions import Self
 
 
 class Transferable:
     """Gives a dataclass the two methods that Lightning and the DataLoader look for on a batch."""
 
-    def to(self: _Self, device: torch.device | str, non_blocking: bool = False) -> _Self:
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
         """A copy with every tensor on `device`."""
-        device = torch.device(device)
         return self._map(lambda member: member.to(device, non_blocking=non_blocking))
 
-    def pin_memory(self: _Self) -> _Self:
+    def pin_memory(self) -> Self:
         """A copy with every tensor in page-locked memory."""
-        return self._map(lambda member: member.pin_memory())
+        return self._map(lambda part: part if isinstance(part, Tensor) and not part.numel() else part.pin_memory())
 
-    def _map(self: _Self, move: Callable[[Any], Any]) -> _Self:
+    def _map(self, move: Callable[[Any], Any]) -> Self:
         def visit(value: Any) -> Any:
             if isinstance(value, (tuple, list)):
                 return getattr(value, "_make", type(value))(map(visit, value))
@@ -53,8 +51,8 @@ class Geometry(Transferable):
         vars(self).update(_unpack(*state))
         _mark_lengths_dynamic(self)
 
-    def _map(self: _Self, move: Callable[[Any], Any]) -> _Self:
-        moved = Transferable._map(self, move)
+    def _map(self, move: Callable[[Any], Any]) -> Self:
+        moved = super()._map(move)
         _mark_lengths_dynamic(moved)
         return moved
 

@@ -13,7 +13,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from stratformer._files import PathLike, check_folder
+from stratformer._files import PathLike, check_folder, digest
 from stratformer.checkpoint.format import checkpoint_hash
 from stratformer.checkpoint.shipped import NAMES, locate_checkpoint
 from stratformer.inference.labelled_copy import FileOptions
@@ -27,7 +27,7 @@ from stratformer.survey.jobs import Job, Outcome, Request
 from stratformer.survey.planning import check_outputs, find_files, find_places, with_neighbours
 from stratformer.survey.plans import Plan
 from stratformer.survey.products import Products
-from stratformer.survey.records import digest, relative
+from stratformer.survey.records import relative
 from stratformer.survey.workers import ThisProcess, Workers, check_dask, start_workers
 
 

@@ -22,13 +22,12 @@ import distributed
 import torch
 
 import stratformer
-from stratformer._files import handling, remove_unfinished
+from stratformer._files import digest, handling, remove_unfinished
 from stratformer.checkpoint.format import checkpoint_hash
 from stratformer.errors import InputError
 from stratformer.inference.predictor import Predictor
 from stratformer.settings import require
 from stratformer.survey.jobs import Request, Task
-from stratformer.survey.records import digest
 from stratformer.survey.workers import ItemProgress
 
 _SECONDS_WITHOUT_WORKERS = 30

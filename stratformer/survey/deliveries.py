@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from stratformer._files import check_output
+from stratformer._files import check_output, digest, stamp_of
 from stratformer.errors import InputError
 from stratformer.inference.predictor import Predictor, Progress, points_bar
 from stratformer.io import open_cloud
@@ -21,7 +21,7 @@ from stratformer.launch import launched
 from stratformer.settings import require, settings
 from stratformer.survey.jobs import Job, Outcome, Request, check_replaceable, failure
 from stratformer.survey.products import Products
-from stratformer.survey.records import HIDDEN, Fingerprint, Record, digest, load, located, stamp_of, store
+from stratformer.survey.records import HIDDEN, Fingerprint, Record, load, located, store
 from stratformer.survey.workers import Workers
 
 

@@ -11,8 +11,9 @@ from statistics import mode
 import numpy as np
 from scipy.spatial import cKDTree
 
+from stratformer._files import stamp_of
 from stratformer.settings import settings
-from stratformer.survey.records import HIDDEN, Fingerprint, load, stamp_of, store
+from stratformer.survey.records import HIDDEN, Fingerprint, load, store
 
 _RING = 8
 _DEEPEST_PILE = 12  # More files than this on one spot are scenes with an origin each, not epochs of a survey.

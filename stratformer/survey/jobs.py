@@ -11,12 +11,13 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from stratformer._files import stamp_of
 from stratformer.errors import InputError
 from stratformer.inference.labelled_copy import FileOptions, is_same_file
 from stratformer.inference.predictor import Predictor, Progress
 from stratformer.survey.footprints import Place
 from stratformer.survey.products import Products
-from stratformer.survey.records import Fingerprint, Record, Summary, identity, relative, stamp_of
+from stratformer.survey.records import Fingerprint, Record, Summary, identity, relative
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from dataclasses import field
 from pathlib import Path
 from typing import Any
 
+from stratformer._files import digest
 from stratformer.settings import settings
-from stratformer.survey.records import HIDDEN, Fingerprint, digest, load, store
+from stratformer.survey.records import HIDDEN, Fingerprint, load, store
 
 
 @settings()

@@ -15,7 +15,7 @@ from dataclasses import field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stratformer._files import write_text
+from stratformer._files import stamp_of, write_text
 from stratformer.errors import InputError
 from stratformer.settings import settings
 
@@ -119,15 +119,6 @@ def identity(path: Path, known: Fingerprint | None = None) -> str:
     content = Fingerprint.of(path, known, ours).sha256
     in_place = ours and record.source == path.name and ours.sha256 == content
     return record.input.sha256 if in_place and record.input else content
-
-
-def stamp_of(path: Path) -> tuple[int, ...]:
-    facts = os.stat(path)
-    return facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
-
-
-def digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def relative(path: Path, folder: Path) -> str:

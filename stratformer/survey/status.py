@@ -10,12 +10,12 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from stratformer._files import PathLike
+from stratformer._files import PathLike, digest
 from stratformer.errors import InputError
 from stratformer.settings import require
 from stratformer.survey.paths import find_inputs, plan_outputs
 from stratformer.survey.plans import Plan, read_plans
-from stratformer.survey.records import HIDDEN, Fingerprint, Record, Summary, digest, identity, located, relative
+from stratformer.survey.records import HIDDEN, Fingerprint, Record, Summary, identity, located, relative
 
 State = Literal["finished", "failed", "stale", "missing"]
 

@@ -166,16 +166,14 @@ def _backbone_overrides(path: str, theirs: Mapping[str, Any], target: Checkpoint
 def _changed_data(content: Mapping[str, Any], preprocessing: Preprocessing, target: Checkpoint) -> list[str]:
     """The overrides that would give the target the source's `data` settings, as far as both runs recorded them."""
     theirs, ours = preprocessing.to_dict(), target.preprocessing.to_dict()
-    if (
-        _as_typed(theirs.pop("weights", None)) != _as_typed(ours.get("weights"))
-        and theirs["features"] == ours["features"]
-    ):
+    same_weights = _as_typed(theirs.pop("weights", None)) == _as_typed(ours.get("weights"))
+    if theirs["features"] == ours["features"] and not same_weights:
         log.warning("The features' own weights differ from those that the starting model was trained with.")
     before = content["stratformer"]["run"].get("settings") or content.get("training", {}).get("identity", {})
     now = target.run.get("settings", {})
     for key in sorted({*before, *now} if before and now else ()):
         section, _, name = key.partition(".")
-        if section == "data" and name not in ours and name.split(".")[0] not in ("dataset", "classes"):
+        if section == "data" and name not in ours and name.split(".")[0] not in ("dataset", "classes", "recode"):
             theirs[name], ours[name] = before.get(key), now.get(key)
     return _differences("data", theirs, ours)
 

@@ -14,17 +14,17 @@ from torch import Tensor, nn
 
 from stratformer.checkpoint.format import Checkpoint
 from stratformer.data.sources.scenes import Scene
+from stratformer.errors import some_of
 from stratformer.evaluation.scenes import add_scenes, new_evaluation
+from stratformer.ranks import gather_lists, sum_over_ranks
 from stratformer.settings import require
 from stratformer.structures.batch import PointBatch
 from stratformer.training.optimisation import build_optimisation
-from stratformer.training.ranks import gather_lists, sum_over_ranks
 from stratformer.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
 MOST_SKIPS_IN_A_ROW = 20  # float16 training overflows up to 16 times while its loss scale settles
-_MOST_NAMED_SCENES = 8
 
 
 @dataclass
@@ -161,7 +161,7 @@ class SegmentationModule(LightningModule):
         # A rank's first broken batch spoils the statistics for its later ones. A gradient alone points to no batch.
         culprits = gather_lists(list(attempt.scene_names[broken.index(1)]) if any(broken) else [])
         names = list(dict.fromkeys(culprits or gather_lists([name for part in attempt.scene_names for name in part])))
-        scenes = ", ".join(names[:_MOST_NAMED_SCENES]) + (", ..." if len(names) > _MOST_NAMED_SCENES else "")
+        scenes = some_of(names, 8)
         cause = "loss or norm statistics" if culprits else "gradient"
         log.warning("Skipped step %d: non-finite %s on %s.", self.global_step + 1, cause, scenes)
         require(

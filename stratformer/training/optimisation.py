@@ -14,12 +14,9 @@ from stratformer.settings import Fraction, NonNegative, Positive, checked, requi
 from stratformer.slots import Slot
 from stratformer.training.settings import Config, GroupSettings, Settings, without
 
-_OPTIMIZERS = Slot("optimizer", {"adamw": "torch.optim:AdamW", "sgd": "torch.optim:SGD"}, "adamw")
-_SCHEDULES = Slot("schedule", {"builtin": f"{__name__}:Schedule"}, "builtin")
-
-# A `_target_` is laid over the built-in part's settings, which it need not know while they are untouched.
-_UNTOUCHED = {"betas": [0.9, 0.999], "name": "one_cycle", "warmup": 0.1, "milestones": [0.6, 0.8], "gamma": 0.1}
-
+_INHERITED = {"betas": [0.9, 0.999], "name": "one_cycle", "warmup": 0.1, "milestones": [0.6, 0.8], "gamma": 0.1}
+_OPTIMIZERS = Slot("optimizer", {"adamw": "torch.optim:AdamW", "sgd": "torch.optim:SGD"}, "adamw", _INHERITED)
+_SCHEDULES = Slot("schedule", {"builtin": f"{__name__}:Schedule"}, "builtin", _INHERITED)
 _MOMENTUM_SWING = 0.5  # of 1 - beta1: 0.95 to 0.85 around 0.9
 
 _LONGEST_WARMUP = 1 / 3  # of the run, so that a warm-up given in steps leaves room in a shortened one
@@ -66,9 +63,8 @@ def _build(slot: Slot, section: Config, first: Any, **offered: Any) -> Any:
     accepted = inspect.signature(slot.locate(section)).parameters
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
     offered = {key: value for key, value in offered.items() if key in accepted or (open_ended and key == "lr")}
-    chosen = {key: value for key, value in section.items() if key in accepted or _UNTOUCHED.get(key, ...) != value}
     try:
-        return slot.build(offered | chosen, first)
+        return slot.build({**offered, **section}, first)
     except InputError:
         raise
     except (ValueError, TypeError, IndexError) as error:  # how torch's classes refuse a value
@@ -114,11 +110,9 @@ class Schedule(LRScheduler):
         step = min(self.last_epoch, self.total_steps - 1)
         if self.name == "one_cycle" and "betas" in self.optimizer.defaults:
             beta1, *others = self.optimizer.defaults["betas"]
+            swing = _MOMENTUM_SWING * (1 - beta1) * (1 - 2 * self._cycle(step))
             for group in self.optimizer.param_groups:  # as torch's cyclic schedules do, in this same method
-                group["betas"] = (
-                    max(beta1 + _MOMENTUM_SWING * (1 - beta1) * (1 - 2 * self._cycle(step)), 0.0),
-                    *others,
-                )
+                group["betas"] = (max(beta1 + swing, 0.0), *others)
         return [peak * self.factor(step) for peak in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import sys
 import zipfile
 
 import numpy as np
@@ -89,3 +90,33 @@ def test_export_refuses_and_changes_nothing(tmp_path, capsys, kind, output, flag
     assert main(["export", str(tmp_path / "in.ckpt"), "-o", str(tmp_path / output), *flags]) == 2
     assert message in capsys.readouterr().err
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
+
+
+def test_an_export_hides_the_patterns_of_a_first_release_checkpoint(tmp_path):
+    content = torch.load(FORMAT1 / "semantic.ckpt", weights_only=True)
+    content["stratformer"]["dataset"]["splits"] = {"train": ["secret_*.csv"], "val": "val/*.csv"}
+    torch.save(content, tmp_path / "old.ckpt")
+    assert main(["export", str(tmp_path / "old.ckpt"), "-o", str(tmp_path / "new.ckpt")]) == 0
+    assert b"secret" not in text_of(tmp_path / "new.ckpt") and b"/*.csv" in text_of(tmp_path / "new.ckpt")
+
+
+def test_export_and_info_find_an_allowed_class_in_the_working_folder(tmp_path, monkeypatch, capsys):
+    (tmp_path / "beside_me.py").write_text("from stratformer.data.features.geometric import Constant")
+    content = torch.load(FORMAT1 / "semantic.ckpt", weights_only=True)
+    content["stratformer"]["preprocessing"]["features"][0] = {"_target_": "beside_me.Constant"}
+    torch.save(content, tmp_path / "old.ckpt")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder])
+    assert main(["export", "old.ckpt", "-o", "new.ckpt", "--allow-import"]) == 0
+    assert "x, y, z" in info("new.ckpt", capsys, "--allow-import")
+
+
+def test_a_full_disk_ends_an_export_with_a_message_and_no_file(tmp_path, capsys):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        status = main(["export", "airborne", "-o", str(tmp_path / "new.ckpt")])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1 and "Cannot write" in capsys.readouterr().err and not list(tmp_path.iterdir())

@@ -235,3 +235,9 @@ def test_prepared_data_of_the_first_release_is_used_while_it_is_right(tmp_path, 
     assert opened.trained_on == fresh.trained_on
     assert list(tmp_path.rglob("points.bin")) == [points]
     assert points.with_name("untouched").exists() != reads_differently
+
+
+def test_yaml_with_an_impossible_date_is_refused_by_name(root, capsys):
+    Path("classes.yaml").write_text("2024-31-12: [2]")
+    assert main(["inspect", str(root), "--classes", "classes.yaml"]) == 2
+    assert "classes.yaml is not valid YAML" in capsys.readouterr().err

@@ -5,7 +5,8 @@ import pytest
 
 from stratformer.data.classes import ClassMap
 from stratformer.errors import InputError
-from stratformer.evaluation.scores import Evaluation
+from stratformer.evaluation.scores import Evaluation, write_metrics
+from stratformer.evaluation.tables import score_table
 from stratformer.inference.tiles.voting import Segmentation, instance_masks
 
 CLASSES = ClassMap.from_dict({"classes": ["floor", {"name": "chair", "thing": True}, "absent"]})
@@ -25,7 +26,7 @@ def test_counts_are_pooled_before_dividing(tmp_path):
     evaluation.add_scene("a", result([0, 0, 0, 1, 1]), np.array([0, 0, 0, 0, -1]))
     evaluation.add_scene("sub/b", result([1, -1]), np.array([1, 1]))
     evaluation.add_scene("unlabelled", result([1]), None)
-    evaluation.write(tmp_path / "metrics.json", "val", tmp_path / "a.ckpt")
+    write_metrics(tmp_path / "metrics.json", evaluation.to_dict("val", tmp_path / "a.ckpt"))
     written = json.loads((tmp_path / "metrics.json").read_text())
     assert (written["format_version"], written["split"], written["protocol"]) == (1, "val", "single")
     assert written["checkpoint"] == str(tmp_path / "a.ckpt")
@@ -33,7 +34,7 @@ def test_counts_are_pooled_before_dividing(tmp_path):
     assert [written[key] for key in ("miou", "macc", "oa")] == pytest.approx([(3 / 4 + 1 / 3) / 2, 5 / 8, 4 / 6])
     assert [scene["oa"] for scene in written["scenes"].values()] == [3 / 4, 1 / 2, None]
     assert "ap" not in written
-    assert "1 points have a true class but no prediction" in evaluation.table()
+    assert "1 points have a true class but no prediction" in score_table(evaluation.to_dict("val", None))
 
 
 def test_instance_scores():
@@ -85,7 +86,7 @@ def test_object_errors_are_counted_by_kind(seed):
     expected = {"missed": missed, "spurious": spurious, "merged": 2 * pairs, "merged_into": pairs, "split": split}
     for kind, count in expected.items():
         assert details[kind] == {"floor": 0, "chair": count, "absent": 0} and details["scenes"]["a"][kind] == count
-    assert f"{2 * pairs} merged into {pairs}" in evaluation.table()
+    assert f"{2 * pairs} merged into {pairs}" in score_table(evaluation.to_dict("val", None))
 
 
 def test_a_partial_label_only_rules_classes_out():
@@ -117,7 +118,8 @@ def test_a_metric_of_ones_own_is_pooled_like_the_others():
     pooled = Evaluation.pool(parts)
     metrics = pooled.to_dict("val", None)
     assert (metrics["mistakes"], metrics["scenes"]["a"]["mistakes"], metrics["details"]["lists"]) == (2, 1, [1, 2])
-    assert "mistakes 2" in pooled.table() and not pooled.higher_is_better("mistakes") and pooled.higher_is_better("oa")
+    assert "mistakes 2" in score_table(pooled.to_dict("val", None))
+    assert not pooled.higher_is_better("mistakes") and pooled.higher_is_better("oa")
 
 
 @pytest.mark.parametrize(("names", "message"), [(["miou"], "is taken"), (["other"], "one number"), ("abc", "a tuple")])

@@ -115,3 +115,12 @@ def test_a_merged_class_starts_from_all_its_parts(source):
 def test_an_origin_that_the_starting_model_lacks_is_refused(source):
     with pytest.raises(InputError, match="'ground' comes from flor, but its classes are floor"):
         load_pretrained(fresh("data.classes=[{name:ground,from:flor},{name:ball,thing:true}]"), source[1])
+
+
+def test_the_report_leaves_out_what_the_starting_models_codes_meant(tmp_path, caplog):
+    source, target = fresh(), fresh()
+    source.run["settings"] = {"data.recode": [{"files": "sha256:0123"}], "data.passes": 2}
+    target.run["settings"] = {"data.recode": None, "data.passes": 1}
+    source.save(tmp_path / "source.ckpt")
+    load_pretrained(target, str(tmp_path / "source.ckpt"))
+    assert "data.passes=2" in caplog.text and "recode" not in caplog.text

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from stratformer._yaml import parse_yaml
 from stratformer.data.augment.pipeline import build_augmentation
 from stratformer.data.classes import ClassMap
 from stratformer.data.features.base import build_feature, spelled_out
@@ -18,7 +19,6 @@ from stratformer.data.inspection.findings import Findings
 from stratformer.data.inspection.labels import class_counts
 from stratformer.data.inspection.splits import VAL_SHARE
 from stratformer.data.inspection.summary import FileSummary
-from stratformer.data.yaml_files import parse_yaml
 
 _MAX_CLASS_WEIGHT = 3.0
 _KINDS = {"lidar": "an outdoor survey", "tabletop": "single views of a depth camera", "general": "rooms or objects"}
@@ -47,14 +47,13 @@ def design_experiment(
     spacing = float(np.median([file.shape.spacing for file in train]))
     size = voxel_size or _rounded(_voxel_size(kind, train, spacing))
     recipe = _recipe(kind, size, bool(classes.things))
-    if findings.unit != 1:
-        recipe["data"]["features"] = [
-            each for each in recipe["data"]["features"] if not build_feature(each).needs_metres
-        ]
+    offered = recipe["data"]["features"]
+    features = [each for each in offered if findings.unit == 1 or not build_feature(each).needs_metres]
     voxels = sum(file.points * file.shape.voxels_per_point(size) for file in train)
     strip = {} if "val" in findings.splits else {"val_strip": VAL_SHARE}
     # With a few scans that seem to lie on their side, the axis is left for training to check.
     doubtful = kind == "general" and found_axis == "z" and any(file.shape.up_axis != "z" for file in findings.used)
+    unit_names = (name for name, metres in METRES_PER_UNIT.items() if np.isclose(metres, findings.unit or 0, 1e-9))
     own = {
         "root": str(findings.root.resolve()),
         "dataset": {"splits": _listed_splits(findings), "columns": columns} | strip,
@@ -63,25 +62,16 @@ def design_experiment(
         "classes": _class_entries(classes),
         "ignore": list(classes.ignore),
         "up_axis": up_axis or (None if doubtful else found_axis),
-        "unit": next(
-            (name for name, metres in METRES_PER_UNIT.items() if np.isclose(metres, findings.unit or 0, 1e-9)),
-            findings.unit,
-        ),
+        "unit": next(unit_names, findings.unit),
         "voxel_size": size,
-        "features": _features(recipe["data"]["features"], findings.used),
+        "features": _features(features, findings.used),
     }
     data = own | {key: value for key, value in recipe["data"].items() if key not in own}
     _fit_to_classes(data, classes)
     backbone = [entry for entry in recipe.get("defaults", ()) if "override /model/backbone" in entry]
-    settings = {
-        "defaults": [
-            {"override /data": "folder"},
-            {"override /model": "panoptic" if classes.things else "semantic"},
-            *backbone,
-        ],
-        "data": data,
-        **{key: value for key, value in recipe.items() if key not in ("defaults", "data")},
-    }
+    groups = [{"override /data": "folder"}, {"override /model": "panoptic" if classes.things else "semantic"}]
+    settings: dict[str, Any] = {"defaults": groups + backbone, "data": data}
+    settings |= {key: value for key, value in recipe.items() if key not in settings}
     settings.setdefault("loss", {})["class_weights"] = _weights(class_counts(classes, findings.labels(train)))
     settings.setdefault("trainer", {})["max_steps"] = _steps(voxels)
     reasons = {

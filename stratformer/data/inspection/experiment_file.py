@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,8 +10,8 @@ from typing import Any
 import yaml
 
 from stratformer._files import write_text
+from stratformer._yaml import escaped, load_yaml
 from stratformer.data.inspection.experiment import Experiment
-from stratformer.data.yaml_files import load_yaml
 from stratformer.errors import InputError
 
 _HEAD = "# @package _global_\n# Written by `stratformer inspect`. Edit it freely.\n"
@@ -29,7 +28,7 @@ def earlier_splits(output: Path, root: Path) -> dict[str, list[str]]:
     for path in {*output.parent.glob("*.yaml"), *Path().glob("*.yaml")}:
         with suppress(InputError, AttributeError, KeyError, TypeError):  # not an experiment, or one without lists
             data = load_yaml(path)["data"]
-            if path == output or data["root"] == _literal(str(root.resolve())):
+            if path == output or data["root"] == escaped(str(root.resolve())):
                 for split, listed in data["dataset"]["splits"].items():
                     entries = [listed] if isinstance(listed, str) else listed or []
                     splits.setdefault(split, []).extend(str(entry).replace("\\${", "${") for entry in entries)
@@ -54,14 +53,5 @@ def _lines(settings: Mapping[str, Any], reasons: Mapping[str, str], prefix: str 
 
 
 def _inline(value: Any) -> str:
-    text = yaml.safe_dump([_literal(value)], default_flow_style=True, sort_keys=False, allow_unicode=True, width=2**30)
+    text = yaml.safe_dump([escaped(value)], default_flow_style=True, sort_keys=False, allow_unicode=True, width=2**30)
     return text.strip()[1:-1]
-
-
-def _literal(value: Any) -> Any:
-    """Keeps OmegaConf from taking a ``${`` in a file or class name for a reference."""
-    if isinstance(value, Mapping):
-        return {key: _literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_literal(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
 
 import numpy as np
+from tqdm import tqdm
 
 from stratformer.data.classes import ClassMap
 from stratformer.data.content import SAME_SCAN
@@ -18,8 +19,9 @@ from stratformer.data.inspection.summary import MAX_CODES, FileSummary, Labels, 
 from stratformer.data.review import common_unit
 from stratformer.data.sources.folder import files_below
 from stratformer.data.sources.scenes import FileScene
-from stratformer.errors import InputError
+from stratformer.errors import InputError, some_of
 from stratformer.io import READABLE_SUFFIXES
+from stratformer.settings import require
 from stratformer.structures.cloud import field_key
 from stratformer.structures.conventions import INSTANCE_FIELDS, LABEL_FIELDS
 
@@ -65,10 +67,8 @@ class Findings:
 
     def note(self, problem: str, files: Iterable[FileSummary]) -> None:
         """Records a problem if any file has it."""
-        names = [file.name for file in files]
-        if names:
-            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-            self.problems.append(f"{problem}: {', '.join(names[:5])}{more}.")
+        if names := [file.name for file in files]:
+            self.problems.append(f"{problem}: {some_of(names, 5)}.")
 
 
 def inspect_folder(
@@ -77,21 +77,18 @@ def inspect_folder(
     label_field: str | None = None,
     instance_field: str | None = None,
     columns: str | None = None,
-    progress: Callable[[list[Path]], Iterable[Path]] = iter,
     earlier: Mapping[str, Sequence[str]] | None = None,
 ) -> Findings:
     """Reads every point cloud below `root` once, and changes nothing there. Files stay in their `earlier` split."""
-    if not root.is_dir():
-        raise InputError(f"{root} is not a folder. Give the folder that holds the scans.")
+    require(root.is_dir(), f"{root} is not a folder. Give the folder that holds the scans.")
     paths, _ = files_below(root)
-    if not paths:
-        raise InputError(f"{root} holds no point clouds ({', '.join(READABLE_SUFFIXES)}).")
+    require(paths, f"{root} holds no point clouds ({', '.join(READABLE_SUFFIXES)}).")
     findings = Findings(root)
     label_fields = [label_field] if label_field else LABEL_FIELDS
     instance_fields = [instance_field] if instance_field else INSTANCE_FIELDS
     _choose_unit(findings, paths)
     errors = {}
-    for path in progress(paths):
+    for path in tqdm(paths, desc="Reading", unit="file", leave=False, disable=None):
         try:
             findings.files.append(summarise(root, path, label_fields, instance_fields, columns, findings.unit or 1))
         except (InputError, OSError) as error:
@@ -153,9 +150,7 @@ def _choose_label_field(findings: Findings, candidates: Sequence[str]) -> str:
     if name := next((name for name in candidates if len(codes(name)) > 1), None):
         return name
     fields = dict.fromkeys(name for file in findings.files for name in file.spellings.values())
-    wanted = (
-        f"The field {candidates[0]!r} does not hold" if len(candidates) == 1 else "No field with a usual name holds"
-    )
+    wanted = "No field with a usual name holds" if candidates[1:] else f"The field {candidates[0]!r} does not hold"
     raise InputError(
         f"{wanted} class codes: whole numbers, with 2 to {MAX_CODES} different values. Name the label field with "
         f"--label-field. The files' fields are: {', '.join(fields) or 'none'}."
@@ -166,12 +161,10 @@ def _usable_files(findings: Findings, given: ClassMap | None) -> list[FileSummar
     files = [file for file in findings.files if file.shape.spacing]
     zero_is_a_class = given is not None and any(0 in codes for codes in given.codes)
     never_classified = {0} if findings.is_asprs and not zero_is_a_class else set()
-    labelled = {file.name for file in files if set(total_counts(findings.labels([file]))) - never_classified}
-    findings.note(
-        f"Left out, without class codes in {findings.label_field!r}", (f for f in files if f.name not in labelled)
-    )
+    unlabelled = [file for file in files if set(total_counts(findings.labels([file]))) <= never_classified]
+    findings.note(f"Left out, without class codes in {findings.label_field!r}", unlabelled)
     by_scene: dict[Path, FileSummary] = {}
-    files = [file for file in files if file.name in labelled]
+    files = [file for file in files if file not in unlabelled]
     twins = [file for file in files if by_scene.setdefault(Path(file.name).with_suffix(""), file) is not file]
     findings.note("Left out, as another file has the same name in another format", twins)
     by_content: dict[str, FileSummary] = {}
@@ -199,20 +192,18 @@ def _keep_apart(findings: Findings) -> None:
     """Reports splits that overlap, and leaves out the held-out files that training would refuse."""
     for first, second in combinations(findings.splits, 2):
         for one, other, share in overlaps(findings.splits[first], findings.splits[second]):
-            low, high = np.maximum(one.low, other.low), np.minimum(one.high, other.high)
             pair = f"{one.name} ({first}) and {other.name} ({second})"
             if share >= SAME_SCAN:
                 findings.splits[second] = [file for file in findings.splits[second] if file is not other]
                 findings.problems.append(f"{pair} hold the same points, so the second is left out.")
-            else:
-                what = (
-                    f"share about {share:.0%} of the smaller one's points" if share else "seem to cover the same ground"
-                )
-                findings.problems.append(
-                    f"{pair} {what}, which flatters the scores. They overlap by {high[0] - low[0]:.3g} x "
-                    f"{high[1] - low[1]:.3g}, in x {low[0]:.2f} to {high[0]:.2f} and y {low[1]:.2f} to {high[1]:.2f}. "
-                    "Cut that part from one of them."
-                )
+                continue
+            low, high = np.maximum(one.low, other.low), np.minimum(one.high, other.high)
+            what = f"share about {share:.0%} of the smaller one's points" if share else "seem to cover the same ground"
+            findings.problems.append(
+                f"{pair} {what}, which flatters the scores. They overlap by {high[0] - low[0]:.3g} x "
+                f"{high[1] - low[1]:.3g}, in x {low[0]:.2f} to {high[0]:.2f} and y {low[1]:.2f} to {high[1]:.2f}. "
+                "Cut that part from one of them."
+            )
     findings.splits = {split: files for split, files in findings.splits.items() if files}
     if "val" not in findings.splits:
         findings.problems.append("No file is left for validation, so a strip of the training data is held out.")

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from stratformer._yaml import load_yaml, parse_yaml
 from stratformer.data.classes import ClassMap
 from stratformer.data.inspection.summary import Labels
-from stratformer.data.yaml_files import load_yaml, parse_yaml
 from stratformer.errors import InputError
 from stratformer.structures.conventions import ASPRS_NAMES
 
@@ -76,9 +76,8 @@ def complete_classes(
 
 def _is_thing(codes: Sequence[int], files: Sequence[Labels]) -> bool:
     """Most of its points have an instance id, and not merely one that stands for "none" or for the whole class."""
-    points, members = (
-        sum(getattr(labels, key)[code] for labels in files for code in codes) for key in ("counts", "members")
-    )
+    points = sum(labels.counts[code] for labels in files for code in codes)
+    members = sum(labels.members[code] for labels in files for code in codes)
     several = any(len(labels.ids.get(code, ())) > 1 for labels in files for code in codes)
     none_is_negative = any(labels.members.total() < labels.counts.total() for labels in files)
     return 2 * members > points and (several or none_is_negative)

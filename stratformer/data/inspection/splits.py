@@ -12,17 +12,13 @@ from stratformer.data.content import SAME_SCAN, shared_points
 from stratformer.data.inspection.summary import FileSummary
 
 VAL_SHARE = 0.2
-_FOLDERS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+_FOLDERS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 
 
 def split_of(name: str) -> str | None:
     """The split that a file's top folder names."""
     folder, slash, _ = name.partition("/")
-    return _FOLDERS.get(folder.lower()) if slash else None
+    return next((split for split, names in _FOLDERS.items() if slash and folder.lower() in names), None)
 
 
 def choose_validation(

@@ -18,7 +18,7 @@ from stratformer.data.preprocessing import Preprocessing
 from stratformer.data.sources.scenes import Scene
 from stratformer.data.store.cache import Cache
 from stratformer.data.store.statistics import CHUNK_POINTS, Survey, nearest_rows
-from stratformer.settings import require
+from stratformer.errors import InputError
 from stratformer.structures.cloud import PointCloud, colour_fields
 
 _MIN_PIECES = 8
@@ -66,13 +66,9 @@ def choose_validation(
 class _Copy(Scene):
     def __init__(self, scene: Scene, survey: Survey, folder: Path, in_memory: bool) -> None:
         super().__init__(scene.name)
-        self.content_hash, self._location = survey.content, scene.location
+        self.content_hash, self.location = survey.content, scene.location
         self._paths = sorted(folder.glob("*.npz"))
         self._clouds = list(map(self._read, self._paths)) if in_memory else None
-
-    @property
-    def location(self) -> str:
-        return self._location
 
     def chunks(self, size: int) -> Iterator[PointCloud]:
         yield from self._clouds or map(self._read, self._paths)
@@ -81,9 +77,8 @@ class _Copy(Scene):
         return PointCloud.concatenate(self.chunks(CHUNK_POINTS))
 
     def _read(self, path: Path) -> PointCloud:
-        require(
-            path.exists(), f"The copy of {self.location} has gone from {path.parent}. Start or resume the run again."
-        )
+        if not path.exists():
+            raise InputError(f"The copy of {self.location} has gone from {path.parent}. Start or resume the run again.")
         with np.load(path) as stored:
             about = json.loads(stored["about"].item())
             fields = {name: stored[f"arr_{position}"] for position, name in enumerate(about["fields"])}
@@ -99,9 +94,7 @@ def _write_copy(scene: Scene, survey: Survey, size: int, preprocessing: Preproce
         xyz = cloud.xyz if preprocessing.rotation is None else cloud.xyz @ preprocessing.rotation.T
         return cloud.select(nearest_rows(xyz, centre, size, column=True))
 
-    chunks: Iterable[PointCloud] = (
-        _plain(chunk, preprocessing, scene.location) for chunk in scene.chunks(CHUNK_POINTS)
-    )
+    chunks: Iterable[PointCloud] = (_plain(part, preprocessing, scene.location) for part in scene.chunks(CHUNK_POINTS))
     if size < survey.rows:
         chunks = [reduce(lambda *parts: nearest(PointCloud.concatenate(parts)), map(nearest, chunks))]
     for number, cloud in enumerate(chunks):

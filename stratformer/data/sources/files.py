@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 from stratformer.errors import InputError
+from stratformer.io import read_cloud
 from stratformer.structures.cloud import CHANNELS, PointCloud
 
 _ALLOW_LIST_LOCK = threading.Lock()  # torch keeps one allow-list for the whole process
@@ -108,6 +110,27 @@ def make_cloud(source: Path, xyz: np.ndarray, colour: np.ndarray | None, **field
                 raise InputError(f"{source} has {len(xyz)} points, but its {name} has the shape {list(values.shape)}.")
             columns[name] = values if name == "normals" else values.reshape(-1)
     return PointCloud(xyz, columns, colour_scale=255)
+
+
+def read_mesh(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
+    """The coordinates and the colour of its vertices, for `make_cloud`."""
+    mesh = read_cloud(path)
+    return mesh.xyz, mesh.colour() * 255 if mesh.has_colour else None
+
+
+def read_segments(path: Path) -> np.ndarray:
+    """Each vertex's segment, from a file of ScanNet or ScanNet++."""
+    with well_formed(path) as text:
+        return np.array(json.loads(text)["segIndices"], np.int64)
+
+
+def paint_objects(segments: np.ndarray, objects: Iterable[tuple[int, Collection[int]]], unlabelled: int) -> np.ndarray:
+    """[2, N]: each vertex's code and instance, given the objects' codes and segments. Later objects cover earlier."""
+    ids, segment_of_vertex = np.unique(segments, return_inverse=True)
+    painted = np.full((len(ids), 2), [unlabelled, -1])
+    for number, (code, members) in enumerate(objects):
+        painted[np.isin(ids, list(members))] = code, number
+    return painted[segment_of_vertex].T
 
 
 def codes_of(indices: np.ndarray, codes: tuple[int, ...], ignored: int, source: Path) -> np.ndarray:

@@ -114,7 +114,7 @@ class FolderDataset(SceneDataset):
                 "data.dataset.splits, or let `stratformer inspect` make a split.",
             )
             return _clouds_below(root / split, split)
-        require(bool(self._splits[split]), f"The {split} split is empty: data.dataset.splits.{split} lists no files.")
+        require(self._splits[split], f"The {split} split is empty: data.dataset.splits.{split} lists no files.")
         files, finder = [], Finder(root)
         for entry in (finder.plain(entry, split) for entry in self._splits[split]):
             if (path := root / entry).exists():  # a name with brackets is taken literally if such a file exists

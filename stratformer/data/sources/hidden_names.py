@@ -10,22 +10,19 @@ from typing import Any
 
 from stratformer.data.content import is_name_hash, name_hash
 from stratformer.errors import InputError
+from stratformer.settings import map_leaves
 
 _NAMELESS = re.compile(r"\.\.?|/|\w:\\|\*\*?(\.\w+)?")
 
 
 def hidden_splits(splits: Mapping[str, Any]) -> dict[str, Any]:
-    def hidden(entry: Any) -> Any:
-        if isinstance(entry, list | tuple):
-            return list(map(hidden, entry))
-        if entry is None:
-            return None
-        parts = PurePath(str(entry)).parts
-        return PurePath(
-            *(part if _NAMELESS.fullmatch(part) or "*" in part or "?" in part else name_hash(part) for part in parts)
-        ).as_posix()
+    """A pattern is hashed like a name, and then leads nowhere. Training therefore stores the files that it matched."""
 
-    return {split: hidden(listed) for split, listed in splits.items()}
+    def hidden(entry: Any, _split: str) -> Any:
+        parts = (part if is_nameless(part) else name_hash(part) for part in PurePath(str(entry)).parts)
+        return None if entry is None else PurePath(*parts).as_posix()
+
+    return map_leaves(hidden, splits)
 
 
 def is_nameless(part: str) -> bool:
@@ -45,9 +42,8 @@ class Finder:
             if is_name_hash(part):
                 folder = self._root / path
                 if folder not in self._names:
-                    self._names[folder] = {
-                        name_hash(name): name for name in (os.listdir(folder) if folder.is_dir() else ())
-                    }
+                    present = os.listdir(folder) if folder.is_dir() else []
+                    self._names[folder] = {name_hash(name): name for name in present}
                 if part not in self._names[folder]:
                     raise InputError(
                         f"{folder} lacks a file of the {split} split that the checkpoint lists, by a hash of its name. "

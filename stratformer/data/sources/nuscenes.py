@@ -83,7 +83,7 @@ class NuScenesDataset(SceneDataset):
         chosen = sorted(
             token for token in labels.keys() & sweeps if (sweeps[token][1] in _VAL[self.version]) == (split == "val")
         )
-        require(bool(chosen), f"{tables} lists no labelled sweep of the {split} split.")
+        require(chosen, f"{tables} lists no labelled sweep of the {split} split.")
         return [_Sweep(token, [sweeps[token][0], root / labels[token]], codes) for token in chosen]
 
 

@@ -17,6 +17,7 @@ from stratformer.settings import checked
 from stratformer.structures.cloud import PointCloud
 
 COORDINATES = "coord.npy"
+_FILES = {"colour": "color", "label": "segment", "instance": "instance", "intensity": "strength", "normals": "normal"}
 
 
 class PointceptScene(Scene):
@@ -28,21 +29,10 @@ class PointceptScene(Scene):
     """
 
     def __init__(self, name: str, folder: Path, labels: str = "segment", codes: tuple[int, ...] | None = None) -> None:
-        optional = {
-            "colour": "color",
-            "label": labels,
-            "instance": "instance",
-            "intensity": "strength",
-            "normals": "normal",
-        }
-        paths = {field: folder / f"{stem}.npy" for field, stem in optional.items()}
-        self.folder, self.codes = folder, codes
+        paths = {field: folder / f"{stem}.npy" for field, stem in (_FILES | {"label": labels}).items()}
+        self.folder, self.location, self.codes = folder, str(folder), codes
         self.paths = {field: path for field, path in paths.items() if path.is_file()}
         super().__init__(name, [folder / COORDINATES, *self.paths.values()], labelled="label" in self.paths)
-
-    @property
-    def location(self) -> str:
-        return str(self.folder)
 
     def load(self) -> PointCloud:
         arrays: dict[str, np.ndarray] = {field: load_array(path) for field, path in self.paths.items()}

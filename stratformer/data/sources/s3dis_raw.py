@@ -38,11 +38,7 @@ class RawRoom(Scene):
         if not files:
             raise InputError(f"{folder} has neither Annotations/*.txt nor coord.npy. Unpack it again, or remove it.")
         super().__init__(name, files)
-        self.folder = folder
-
-    @property
-    def location(self) -> str:
-        return str(self.folder)
+        self.folder, self.location = folder, str(folder)
 
     def load(self) -> PointCloud:
         classes = [_class_of(path) for path in self.sources]

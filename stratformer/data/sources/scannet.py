@@ -42,6 +42,8 @@ class ScanNetDataset(SceneDataset):
         if not scans.is_dir():
             raise InputError(f"{root} has neither {scans.name}/ nor {split}/, where ScanNet's {split} split would be.")
         folders = _listed_scans(root, scans, split)
+        if self.axis_align and not any((folder / f"{folder.name}.txt").is_file() for folder in folders):
+            raise InputError(f"data.dataset.axis_align needs the file type .txt, which {scans} lacks. Download it.")
         return [RawScan(folder, root, self.label_set, split != "test", self.axis_align) for folder in folders]
 
     def _prepared(self, folder: Path, labelled: bool) -> list[Scene]:

@@ -56,10 +56,8 @@ class LabelSet:
 
     def id_of_words(self, table: Path) -> dict[str, int]:
         """The id of each annotation in its first row, or `UNLABELLED` if that is not scored."""
-        scored = set(self.ids)
-        return {
-            row["raw_category"]: code if code in scored else UNLABELLED for code, row in reversed(self._rows(table))
-        }
+        scored, rows = set(self.ids), reversed(self._rows(table))
+        return {row["raw_category"]: code if code in scored else UNLABELLED for code, row in rows}
 
     def _rows(self, table: Path) -> list[tuple[int, dict[str, str]]]:
         # A carriage return may also stand inside a line, where csv would take it for the line's end.

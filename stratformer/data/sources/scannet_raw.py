@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from stratformer.data.sources.files import make_cloud, well_formed
+from stratformer.data.sources.files import make_cloud, paint_objects, read_mesh, read_segments, well_formed
 from stratformer.data.sources.scannet_labels import LABEL_TABLE, UNLABELLED, LabelSet
 from stratformer.data.sources.scenes import Scene
 from stratformer.errors import InputError
 from stratformer.io import read_cloud
+from stratformer.settings import require
 from stratformer.structures.cloud import PointCloud
 
 # Exact names: the files of the dense mesh differ from these only by a missing "_2" or an added "_vh_clean".
@@ -37,50 +38,30 @@ class RawScan(Scene):
         paths["table"] = root / LABEL_TABLE
         roles = ["mesh", *(_label_roles(paths, label_set) if labelled else [])]
         roles += [role for role in ["segments", *(["info"] if axis_align else [])] if paths[role].is_file()]
-        if not paths["mesh"].is_file():
-            raise InputError(f"{paths['mesh']} is missing. Download the file type {_SUFFIXES['mesh']}.")
-        self.folder, self.label_set = folder, label_set
+        require(paths["mesh"].is_file(), f"{paths['mesh']} is missing. Download the file type {_SUFFIXES['mesh']}.")
+        self.folder, self.location, self.label_set, self.variant = folder, str(folder), label_set, label_set.column
         self.paths = {role: paths[role] for role in roles}
         super().__init__(folder.name, list(self.paths.values()), labelled)
 
-    @property
-    def location(self) -> str:
-        return str(self.folder)
-
-    @property
-    def variant(self) -> str:
-        return self.label_set.column
-
     def load(self) -> PointCloud:
-        mesh = read_cloud(self.paths["mesh"])
-        xyz, label, instance, segments = mesh.xyz, None, None, None
+        (xyz, colour), label, instance, segments = read_mesh(self.paths["mesh"]), None, None, None
         if "segments" in self.paths:
-            with well_formed(self.paths["segments"]) as text:
-                segments = np.array(json.loads(text)["segIndices"], dtype=np.int64)
+            segments = read_segments(self.paths["segments"])
             if "objects" in self.paths:
-                label, instance = self._objects(segments)
+                label, instance = paint_objects(segments, self._objects(), UNLABELLED)
         if "label_mesh" in self.paths:
             label = self._mesh_labels()
         if "info" in self.paths:
             matrix = _alignment(self.paths["info"])
             xyz = xyz @ matrix[:3, :3].T + matrix[:3, 3]
-        colour = mesh.colour() * 255 if mesh.has_colour else None
         return make_cloud(self.folder, xyz, colour, superpoint=segments, label=label, instance=instance)
 
-    def _objects(self, segments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The label and the instance of each vertex."""
+    def _objects(self) -> list[tuple[int, frozenset[int]]]:
         id_of_words = self.label_set.id_of_words(self.paths["table"])
-        ids, segment_of_vertex = np.unique(segments, return_inverse=True)
-        label, instance = np.full(len(ids), UNLABELLED), np.full(len(ids), -1)
         with well_formed(self.paths["objects"]) as text:
-            # scene0217_00 lists every object twice; the first copy counts.
-            objects = dict.fromkeys(
-                (group["label"], frozenset(group["segments"])) for group in json.loads(text)["segGroups"]
-            )
-        for number, (words, members) in enumerate(objects):
-            inside = np.isin(ids, list(members))
-            label[inside], instance[inside] = id_of_words.get(words, UNLABELLED), number
-        return label[segment_of_vertex], instance[segment_of_vertex]
+            listed = [(group["label"], frozenset(group["segments"])) for group in json.loads(text)["segGroups"]]
+        # scene0217_00 lists every object twice; the first copy counts.
+        return [(id_of_words.get(words, UNLABELLED), members) for words, members in dict.fromkeys(listed)]
 
     def _mesh_labels(self) -> np.ndarray:
         fields = read_cloud(self.paths["label_mesh"]).fields

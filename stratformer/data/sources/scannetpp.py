@@ -7,12 +7,17 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from stratformer.data.classes import ClassMap
-from stratformer.data.sources.files import check_split, existing_root, make_cloud, well_formed
+from stratformer.data.sources.files import (
+    check_split,
+    existing_root,
+    make_cloud,
+    paint_objects,
+    read_mesh,
+    read_segments,
+    well_formed,
+)
 from stratformer.data.sources.scenes import Scene, SceneDataset
-from stratformer.io import read_cloud
 from stratformer.settings import require
 from stratformer.structures.cloud import PointCloud
 
@@ -52,30 +57,16 @@ class _Scan(Scene):
     def __init__(self, name: str, folder: Path, code_of: dict[str, int]) -> None:
         files = ["mesh_aligned_0.05.ply", *(["segments.json", "segments_anno.json"] if code_of else [])]
         super().__init__(name, [folder / file for file in files], bool(code_of))
-        self._code_of = code_of
-
-    @property
-    def variant(self) -> str:
-        return str(self._code_of)
+        self._code_of, self.variant = code_of, str(code_of)
 
     def load(self) -> PointCloud:
-        mesh, label, instance = read_cloud(self.sources[0]), None, None
+        label = instance = None
         if self.labelled:
-            with well_formed(self.sources[1]) as text:
-                ids, segment_of_vertex = np.unique(
-                    np.array(json.loads(text)["segIndices"], np.int64), return_inverse=True
-                )
-            label, instance = np.full(len(ids), _UNLABELLED), np.full(len(ids), -1)
             with well_formed(self.sources[2]) as text:
-                groups = [
-                    (self._code_of.get(group["label"], _UNLABELLED), group["segments"])
-                    for group in json.loads(text)["segGroups"]
-                ]
+                listed = [(group["label"], group["segments"]) for group in json.loads(text)["segGroups"]]
                 # Objects may overlap, as a socket does a wall. The smaller one keeps the vertex.
-                for number, (code, members) in enumerate(sorted(groups, key=lambda group: -len(group[1]))):
-                    if code != _UNLABELLED:
-                        inside = np.isin(ids, members)
-                        label[inside], instance[inside] = code, number
-            label, instance = label[segment_of_vertex], instance[segment_of_vertex]
-        colour = mesh.colour() * 255 if mesh.has_colour else None
-        return make_cloud(self.sources[0], mesh.xyz, colour, label=label, instance=instance)
+                listed.sort(key=lambda group: -len(group[1]))
+                objects = [(self._code_of.get(words, _UNLABELLED), members) for words, members in listed]
+            scored = (group for group in objects if group[0] != _UNLABELLED)
+            label, instance = paint_objects(read_segments(self.sources[1]), scored, _UNLABELLED)
+        return make_cloud(self.sources[0], *read_mesh(self.sources[0]), label=label, instance=instance)

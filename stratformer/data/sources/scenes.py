@@ -13,11 +13,10 @@ import numpy as np
 from stratformer.data.classes import ClassMap
 from stratformer.data.content import ContentHash
 from stratformer.io import open_cloud, read_cloud
+from stratformer.io.files import TEXT_SUFFIXES
 from stratformer.io.reader import CHUNK_POINTS
 from stratformer.io.sampling import sample_points
 from stratformer.structures.cloud import PointCloud
-
-TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".xyz", ".pts", ".asc")
 
 
 class Scene(ABC):
@@ -27,7 +26,10 @@ class Scene(ABC):
         name: Unique within its split; the key of its scores.
         sources: The files it is made from. A change to any of them makes its cache entry stale.
         labelled: False if it is known to have no labels, as in a benchmark's hidden test split.
+        variant: Whatever decides the points besides the name and the sources, such as a reading option.
     """
+
+    variant = ""
 
     def __init__(self, name: str, sources: Sequence[Path] = (), labelled: bool = True) -> None:
         self.name = name
@@ -59,15 +61,10 @@ class Scene(ABC):
         """Metres per unit of x and y, if that is known without reading the points."""
         return None
 
-    @property
+    @cached_property
     def location(self) -> str:
         """What messages call the scene."""
         return str(self.sources[0]) if self.sources else f"Scene {self.name}"
-
-    @property
-    def variant(self) -> str:
-        """Whatever decides the points besides the name and the sources, such as a reading option."""
-        return ""
 
 
 class FileScene(Scene):
@@ -75,8 +72,7 @@ class FileScene(Scene):
 
     def __init__(self, name: str, path: Path, columns: str | Sequence[str] | None = None) -> None:
         super().__init__(name, [path])
-        self.path = path
-        self._columns = columns
+        self.path, self._columns, self.variant = path, columns, str(columns)
 
     def load(self) -> PointCloud:
         return read_cloud(self.path, columns=self._columns)
@@ -93,10 +89,6 @@ class FileScene(Scene):
             units = reader.units
         return units.horizontal if units is not None and units.kind == "projected" else None
 
-    @property
-    def variant(self) -> str:
-        return str(self._columns)
-
 
 class StripScene(FileScene):
     """The last `share` of a file's points along its longest side or, for `rest`, all the others."""
@@ -104,6 +96,7 @@ class StripScene(FileScene):
     def __init__(self, whole: FileScene, share: float, rest: bool) -> None:
         super().__init__(whole.name, whole.path, whole._columns)
         self._share, self._rest = share, rest
+        self.variant += f" {share} {rest}"
 
     def load(self) -> PointCloud:
         return PointCloud.concatenate(self.chunks(CHUNK_POINTS))
@@ -114,10 +107,6 @@ class StripScene(FileScene):
             axis = int(np.ptp(xyz, axis=0).argmax()) if len(xyz) else 0
             cut = np.quantile(xyz[:, axis], 1 - self._share) if len(xyz) else 0
             yield from (chunk.select((chunk.xyz[:, axis] > cut) != self._rest) for chunk in reader.chunks(size))
-
-    @property
-    def variant(self) -> str:
-        return f"{self._columns} {self._share} {self._rest}"
 
 
 class SceneDataset(ABC):

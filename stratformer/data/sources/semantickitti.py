@@ -24,19 +24,13 @@ _THINGS = {
 }
 _STUFF = {"road": [40, 60], "parking": 44, "sidewalk": 48, "other-ground": 49, "building": 50, "fence": 51}
 _STUFF |= {"vegetation": 70, "trunk": 71, "terrain": 72, "pole": 80, "traffic-sign": 81}
+_CLASSES = [{"name": name, "codes": ids, "thing": name in _THINGS} for name, ids in (_THINGS | _STUFF).items()]
 
 
 class SemanticKITTIDataset(SceneDataset):
     """Sweeps named like `08/000123`, labelled with the benchmark's raw ids."""
 
-    classes = ClassMap.from_dict(
-        {
-            "classes": [
-                {"name": name, "codes": ids, "thing": name in _THINGS} for name, ids in (_THINGS | _STUFF).items()
-            ],
-            "ignore": [0, 1, 52, 99],
-        }
-    )
+    classes = ClassMap.from_dict({"classes": _CLASSES, "ignore": [0, 1, 52, 99]})
 
     def __init__(self, root: Any) -> None:
         self.root = root
@@ -48,9 +42,7 @@ class SemanticKITTIDataset(SceneDataset):
         scenes: list[Scene] = []
         for folder in (sequences / f"{number:02}" for number in _SEQUENCES[split]):
             scans = visible(folder / "velodyne", "*.bin")
-            require(
-                bool(scans), f"{folder / 'velodyne'} has no scans, and the {split} split needs them. Unpack them there."
-            )
+            require(scans, f"{folder / 'velodyne'} has no scans, and the {split} split needs them. Unpack them there.")
             for scan in scans:
                 labels = [] if split == "test" else [folder / "labels" / f"{scan.stem}.label"]
                 scenes.append(_Sweep(f"{folder.name}/{scan.stem}", [scan, *labels], bool(labels)))

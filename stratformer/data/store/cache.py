@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import platformdirs
 from filelock import FileLock, Timeout
-from tqdm import tqdm
+from tqdm.contrib.concurrent import thread_map
 
-from stratformer._files import write_text
+from stratformer._files import digest, stamp_of, write_text
 from stratformer.data.sources.scenes import Scene
 from stratformer.errors import InputError
 from stratformer.launch import cores
@@ -53,8 +52,8 @@ class Cache:
         """
         paths = [os.path.realpath(source) for source in scene.sources]
         label = re.sub(r"[^A-Za-z0-9]+", "_", scene.name)[-32:]
-        home = self._folder / f"{label}-{_digest([scene.name, scene.variant, paths, purpose, self._settings])}"
-        entry = home / _state(paths)
+        home = self._folder / f"{label}-{digest([scene.name, scene.variant, paths, purpose, self._settings])}"
+        entry = home / digest(_stamps(paths))
         if not (_is_complete(entry) and (entry / _ORIGIN).exists()):
             self._folder.mkdir(parents=True, exist_ok=True)
             with FileLock(home.with_suffix(".lock")):
@@ -67,16 +66,8 @@ class Cache:
     def map(self, function: Callable[[Scene], Result], scenes: Sequence[Scene], title: str) -> list[Result]:
         """Applies ``function`` to all scenes in parallel, with a progress bar. Stops at the first bad scene."""
         # Threads suffice: decompression, NumPy and file access release the interpreter lock.
-        pool = ThreadPoolExecutor(min(_MAX_THREADS, cores()))
-        try:
-            futures = [pool.submit(self._naming_failures, function, scene) for scene in scenes]
-            with tqdm(desc=title, total=len(scenes), unit="scene", disable=not self.persistent) as bar:
-                for future in as_completed(futures):
-                    future.result()
-                    bar.update()
-            return [future.result() for future in futures]
-        finally:
-            pool.shutdown(cancel_futures=True)
+        work, threads = partial(self._naming_failures, function), min(_MAX_THREADS, cores())
+        return thread_map(work, scenes, max_workers=threads, desc=title, unit="scene", disable=not self.persistent)
 
     def _naming_failures(self, function: Callable[[Scene], Result], scene: Scene) -> Result:
         try:
@@ -95,7 +86,7 @@ class Cache:
 @contextmanager
 def open_cache(scenes: Sequence[Scene], settings: Any, cache_dir: str | None) -> Iterator[Cache]:
     """Yields the cache at ``cache_dir``; without one, the user's cache, or a temporary one if the scenes are small."""
-    size = sum(status.st_size for scene in scenes for status in _statuses(scene.sources))
+    size = sum(size for scene in scenes for size, *_ in _stamps(scene.sources))
     if cache_dir is not None or size > _UNCACHED_BYTES:
         yield Cache(cache_folder(cache_dir), settings)
     else:
@@ -137,7 +128,7 @@ def list_entries(root: Path) -> Iterator[Entry]:
         sources, state = [], "unknown" if _is_complete(folder) else "stale"
         with suppress(OSError, ValueError, KeyError):
             sources, state = json.loads((folder / _ORIGIN).read_bytes())["sources"], "stale"
-            state = "current" if _is_complete(folder) and _state(sources) == folder.name else "stale"
+            state = "current" if _is_complete(folder) and digest(_stamps(sources)) == folder.name else "stale"
         size = sum(file.stat().st_size for file in folder.glob("*"))
         yield Entry(folder, size, state, sources[0] if sources else folder.parent.name[:-17])
 
@@ -145,20 +136,20 @@ def list_entries(root: Path) -> Iterator[Entry]:
 def _build(scene: Scene, entry: Path, build: Callable[[Path], None]) -> None:
     if entry.parent.exists():  # stale entries, and whatever a killed process left
         shutil.rmtree(entry.parent)
-    partial = entry.with_suffix(".partial")
-    partial.mkdir(parents=True)
+    draft = entry.with_suffix(".partial")
+    draft.mkdir(parents=True)
     try:
-        build(partial)
-        if _state(scene.sources) != entry.name:
+        build(draft)
+        if digest(_stamps(scene.sources)) != entry.name:
             raise InputError(f"{scene.location} changed while it was being read. Run again when it is complete.")
-        sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-        (partial / _MANIFEST).write_text(json.dumps(sizes), encoding="utf-8")
-        for file in partial.iterdir():
+        sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
+        (draft / _MANIFEST).write_text(json.dumps(sizes), encoding="utf-8")
+        for file in draft.iterdir():
             with file.open("rb+") as stream:
                 os.fsync(stream.fileno())
-        partial.rename(entry)
+        draft.rename(entry)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _is_complete(entry: Path) -> bool:
@@ -169,17 +160,8 @@ def _is_complete(entry: Path) -> bool:
         return False
 
 
-def _state(sources: Sequence[str | Path]) -> str:
-    # The change time catches an edit that kept the size and restored the modification time, as `cp -p` does.
-    return _digest([(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in _statuses(sources)])
-
-
-def _statuses(sources: Sequence[str | Path]) -> list[os.stat_result]:
+def _stamps(sources: Sequence[str | Path]) -> list[tuple[int, ...]]:
     try:
-        return [os.stat(source) for source in sources]
+        return list(map(stamp_of, sources))
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from error
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -79,10 +79,7 @@ class PreparedScene:
 
     def _read(self, blocks: np.ndarray) -> np.ndarray:
         runs = np.split(blocks, np.flatnonzero(np.diff(blocks) > 1) + 1)
-        spans = [
-            (self._starts[run[0]] * self._dtype.itemsize, self._starts[run[-1] + 1] * self._dtype.itemsize)
-            for run in runs
-        ]
+        spans = [self._starts[[run[0], run[-1] + 1]] * self._dtype.itemsize for run in runs]
         if self._records is not None:
             stored = self._records.view(np.uint8)
             return np.concatenate([stored[start:end] for start, end in spans]).view(self._dtype)

@@ -39,9 +39,8 @@ class CompressedPoints:
         self._file, self._header = file, header
         self._chunks: list[tuple[int, int]] = []  # points and bytes
         self._last_points = 0  # in the last chunk, where it does not say so itself
-        self._has_more = (
-            header.points_end(file) - header["points_start"] > _LARGEST_EMPTY_BODY + 2 * header["point_size"]
-        )
+        body = header.points_end(file) - header["points_start"]
+        self._has_more = body > _LARGEST_EMPTY_BODY + 2 * header["point_size"]
         if header.num_points:
             with library_errors():
                 self._check()
@@ -52,9 +51,8 @@ class CompressedPoints:
         if not self._settings:
             raise InputError("its points are marked as compressed, but it has no LASzip record.")
         layout = lazrs.LazVlr(self._settings)
-        expected = lazrs.LazVlr.new_for_compression(
-            header.point_format.id, header["point_size"] - header.point_format.size
-        )
+        extra_size = header["point_size"] - header.point_format.size
+        expected = lazrs.LazVlr.new_for_compression(header.point_format.id, extra_size)
         if _items(self._settings) != _items(expected.record_data()):
             raise InputError("its LASzip record does not match its point format.")
         self._has_more = False

@@ -77,9 +77,8 @@ class LasReader(CloudReader):
     def standard(self, raw: np.ndarray) -> laspy.PackedPointRecord:
         """A copy of the standard dimensions."""
         point_format = self.header.point_format
-        return laspy.PackedPointRecord(
-            raw[:, : point_format.size].copy().view(point_format.dtype())[:, 0], point_format
-        )
+        packed = raw[:, : point_format.size].copy().view(point_format.dtype())
+        return laspy.PackedPointRecord(packed[:, 0], point_format)
 
     def decode(self, raw: np.ndarray) -> PointCloud:
         points, xyz = self.standard(raw), np.empty((len(raw), 3))

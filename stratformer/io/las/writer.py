@@ -161,9 +161,8 @@ def _output_header(template: Header, extras: list[Extra], compress: bool, note: 
     if point_format.size + extra_size > 0xFFFF:
         raise InputError("a LAS point holds at most 65,535 bytes. Write .ply or .npz.")
     if compress:
-        header.vlrs.append(
-            Record(*LASZIP, bytes(lazrs.LazVlr.new_for_compression(point_format.id, extra_size).record_data()))
-        )
+        layout = lazrs.LazVlr.new_for_compression(point_format.id, extra_size)
+        header.vlrs.append(Record(*LASZIP, bytes(layout.record_data())))
     # 1.0 has the layout of 1.1, and few programs still take it.
     header.values["minor"] = max(header["minor"], 1, _FIRST_MINOR_VERSION.get(point_format.id, 4))
     header.values["format"] = point_format.id + 128 * compress

@@ -6,14 +6,14 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from stratformer.errors import InputError
 from stratformer.io import comments, lines, records
 from stratformer.io.lines import Line
-from stratformer.io.reader import CloudReader, truncated, warn_of_unlisted_points
+from stratformer.io.reader import truncated, warn_of_unlisted_points
 from stratformer.io.source import SourceFile
 from stratformer.structures.cloud import PointCloud
 
@@ -28,10 +28,8 @@ TYPE_NAMES = {
     "float32": "float",
     "float64": "double",
 }
-_DTYPES = {word: dtype for dtype, name in TYPE_NAMES.items() for word in (dtype, name)} | {
-    "int64": "int64",
-    "uint64": "uint64",
-}
+_DTYPES = {word: dtype for dtype, name in TYPE_NAMES.items() for word in (dtype, name)}
+_DTYPES |= {"int64": "int64", "uint64": "uint64"}
 
 
 class _Property(NamedTuple):
@@ -49,14 +47,13 @@ class _Element:
     span: range = range(0)  # its bytes, or in an ASCII file its lines
 
 
-class PlyReader(CloudReader):
+class PlyReader(comments.CommentedReader):
     def __init__(self, file: SourceFile) -> None:
         super().__init__(file)
         header, self._offset = records.read_header(file, rb"end_header")
         self._header_lines = len(header)
         self.encoding, self.comment_lines, self.elements = _parse_header(header)
-        self.comments = ["".join(line.split(maxsplit=1)[1:]) for line in self.comment_lines]
-        self.no_data = comments.no_data_in(self.comments)
+        self._take_comments(["".join(line.split(maxsplit=1)[1:]) for line in self.comment_lines])
         self.vertex = _vertex_element(self.elements)
         self.num_points = self.vertex.count
         self._dtype = np.dtype([(item.name, item.dtype) for item in self.vertex.properties])
@@ -80,9 +77,8 @@ class PlyReader(CloudReader):
         lines.check_end(body)
 
     def lines_of(self, element: _Element) -> Iterator[Line]:
-        return islice(
-            lines.body_lines(self.file, self._offset, self._header_lines), element.span.start, element.span.stop
-        )
+        body = lines.body_lines(self.file, self._offset, self._header_lines)
+        return islice(body, element.span.start, element.span.stop)
 
     def _locate_elements(self) -> None:
         offset = self._offset
@@ -100,9 +96,8 @@ class PlyReader(CloudReader):
 
     def _chunks(self, size: int) -> Iterator[PointCloud]:
         if self.encoding == "ascii":
-            return map(
-                self._from_columns, lines.parse_rows(self.lines_of(self.vertex), self._dtype, self.num_points, size)
-            )
+            tables = lines.parse_rows(self.lines_of(self.vertex), self._dtype, self.num_points, size)
+            return map(self._from_columns, tables)
         rows = (records.read_binary(self.file, self.vertex.span.start, self._dtype, span) for span in self._spans(size))
         return map(self._from_columns, map(records.columns_of, rows))
 
@@ -112,9 +107,6 @@ class PlyReader(CloudReader):
                 yield from self.file.blocks(element.span)
             elif element.span:
                 yield from (f"{line}\n".encode("latin-1") for _, line in self.lines_of(element))
-
-    def _read_crs(self) -> Any:
-        return comments.crs_in(self.comments)
 
     def _extras(self) -> list[str]:
         return [f"the {item.name} element" for item in self.elements if item is not self.vertex and item.count]

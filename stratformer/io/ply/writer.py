@@ -32,12 +32,8 @@ def write_ply(stream: BinaryIO, source: CloudReader, changes: Changes) -> None:
         whole_file = len(chunk) == source.num_points
         columns = {name: _storable(name, v, whole_file) for name, v in records.without_blanks(columns).items()}
         if index == 0:
-            remarks = (
-                template.comment_lines
-                if template
-                else [f"comment {line}" for line in comments.comments_for(source, chunk.no_data)]
-            )
-            header = ["ply", f"format {encoding} 1.0", *remarks]
+            header = ["ply", f"format {encoding} 1.0", *(template.comment_lines if template else ())]
+            header += [] if template else [f"comment {line}" for line in comments.comments_for(source, chunk.no_data)]
             header += [line for element in before for line in element.header]
             header.append(f"element vertex {source.num_points}")
             header += [f"property {TYPE_NAMES[values.dtype.name]} {name}" for name, values in columns.items()]

@@ -141,11 +141,8 @@ class TextReader(CloudReader):
             if not self.num_points:
                 typical, numbering = table, table[0]
             else:
-                rows = (
-                    []
-                    if self.layout.header or self.was_named
-                    else [find(values) for values in table[:_GUESSED_COLUMNS] for find in (np.argmin, np.argmax)]
-                )
+                guessed = [] if self.layout.header or self.was_named else table[:_GUESSED_COLUMNS]
+                rows = [find(values) for values in guessed for find in (np.argmin, np.argmax)]
                 for at, values in enumerate(table):
                     typical[at] = values if at in self._texts else np.append(typical[at], values[rows])
             self.num_points += len(batch)

@@ -58,7 +58,7 @@ def patch_pattern(order: np.ndarray, offsets: np.ndarray, patch_size: int) -> At
     query_offsets, queries, key_starts, keys = map(
         torch.from_numpy, (offsets_of(ends - begins), order, key_offsets, key_rows)
     )
-    return AttentionPattern._unchecked(query_offsets, queries, key_starts, keys, len(order), len(order))._counted()
+    return AttentionPattern(query_offsets, queries, key_starts, keys, len(order), len(order))._counted()
 
 
 def _plain_codes(cells: np.ndarray, hilbert: bool, transposed: bool, depth: int) -> np.ndarray:

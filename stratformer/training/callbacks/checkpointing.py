@@ -8,6 +8,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from torch import Tensor
 
+from stratformer.evaluation.scores import write_metrics
+from stratformer.evaluation.tables import score_table
 from stratformer.training.callbacks.interruption import Interrupted, StopSignal
 from stratformer.training.course import Course
 from stratformer.training.run.folder import RunFolder
@@ -99,9 +101,10 @@ class Checkpointing(Checkpoint):
             return
         evaluation, scores, self.validated_step = pl_module.evaluation, pl_module.checkpoint.scores, trainer.global_step
         if self.best is None or self.best.improved:
-            self.best_step, self.scores, self.table = self.validated_step, evaluation.scores(), evaluation.table()
+            metrics = evaluation.to_dict("val", self.reported, self.note)
+            self.best_step, self.scores, self.table = self.validated_step, evaluation.scores(), score_table(metrics)
             if trainer.is_global_zero:
-                evaluation.write(self.folder.metrics, split="val", checkpoint=str(self.reported), note=self.note)
+                write_metrics(self.folder.metrics, metrics)
         self._save(trainer)
         headline = dict.fromkeys((self.settings.validation.monitor, "miou", "ap", "pq", "object_f1"))
         figures = ", ".join(f"{name} {scores[name]:.3f}" for name in headline if scores.get(name) is not None)

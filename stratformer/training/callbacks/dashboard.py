@@ -8,8 +8,8 @@ from lightning.pytorch.loggers import WandbLogger
 
 from stratformer.data.points import Points
 from stratformer.inference.tiles.voting import Segmentation
+from stratformer.ranks import gather_lists
 from stratformer.training.callbacks.panels import SceneView, scene_panels, score_panels
-from stratformer.training.ranks import gather_lists
 from stratformer.training.run.failures import Guard
 
 _SCENE_PANEL_ROUNDS = 5

@@ -7,7 +7,7 @@ from types import FrameType
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from stratformer.training.ranks import sum_over_ranks
+from stratformer.ranks import sum_over_ranks
 
 
 class Interrupted(SystemExit):

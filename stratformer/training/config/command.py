@@ -20,12 +20,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from stratformer._yaml import escaped
 from stratformer.errors import InputError
 from stratformer.launch import launched
 from stratformer.settings import require
 from stratformer.training.config.experiments import read_experiment, yield_finetuning
 from stratformer.training.config.mistakes import explain
-from stratformer.training.config.overrides import PATH_KEYS, escaped, literal_path, options, quoted, split_override
+from stratformer.training.config.overrides import PATH_KEYS, literal_path, options, quoted, split_override
 from stratformer.training.run.console import console
 from stratformer.training.run.folder import default_folder
 
@@ -94,6 +95,10 @@ class Command:
         name = f"{self.name if self.config_name == 'train' else self.config_name}-sweep"
         folder = self._folder(config, "sweep") or str(default_folder(name, config.get("resume", False)))
         overrides = [*self._overrides, f"hydra.sweep.dir={quoted(folder)}", "hydra.mode=MULTIRUN"]
+        # Optuna would look for the lowest score. Only one of the user's own can be an error.
+        has_direction = "direction" in config.hydra.sweeper and "hydra.sweeper.direction" not in self._given
+        if has_direction and not OmegaConf.select(config, "evaluation.metrics"):
+            overrides.append("hydra.sweeper.direction=maximize")
         try:
             with console():
                 self._hydra.multirun(self.config_name, partial(_run_job, task, self.folders), overrides)
@@ -111,9 +116,8 @@ class Command:
         key, typed = f"hydra.{kind}.dir", self._given.keys()
         require(not {key, "run_dir"} <= typed, f"{key} and run_dir name the same folder. Give one of them.")
         unset = cast(dict, OmegaConf.to_container(config.hydra[kind]))["dir"] in _HYDRAS_OWN_FOLDERS
-        folder = (
-            config.hydra[kind].dir if key in typed or not (config.get("run_dir") or unset) else config.get("run_dir")
-        )
+        ours = config.get("run_dir")
+        folder = config.hydra[kind].dir if key in typed or not (ours or unset) else ours
         return None if folder is None else str(folder)
 
     def _for_hydra(self, override: str) -> str:

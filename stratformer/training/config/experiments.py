@@ -12,9 +12,9 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from stratformer._yaml import escaped, load_yaml
 from stratformer.errors import InputError
-from stratformer.settings import require
-from stratformer.training.config.overrides import escaped, flatten
+from stratformer.settings import flatten, require
 
 CONFIG_VERSION = 2
 
@@ -31,8 +31,6 @@ class LimitedFolder(FileConfigSource):
         return "limited"
 
     def load_config(self, config_path: str) -> ConfigResult:
-        from stratformer.data.yaml_files import load_yaml
-
         if (path := Path(self.path, self._normalize_file_name(config_path))).is_file():
             load_yaml(path)
         return super().load_config(config_path)
@@ -43,8 +41,6 @@ SourcesRegistry.instance().register(LimitedFolder)
 
 def read_experiment(path: Path, overridden: Collection[str]) -> DictConfig:
     """`overridden` holds the keys and groups that the command line sets."""
-    from stratformer.data.yaml_files import load_yaml  # here, because its package loads torch
-
     require(path.is_file(), f"The experiment file {path} does not exist.")
     content = load_yaml(path)  # within limits, which OmegaConf does not have
     require(isinstance(content, dict | None), f"The experiment file {path} must hold `key: value` pairs.")
@@ -92,12 +88,4 @@ def _repeating(config: dict[str, Any], overridden: Collection[str]) -> DictConfi
         config["optimizer"] = {key: config["optimizer"][key] for key in _OF_ANY_OPTIMIZER}
     if "trainer" in overridden:
         del config["trainer"]["accelerator"], config["trainer"]["precision"]
-    return OmegaConf.create({"defaults": [{f"override /{group}": None} for group in _GROUPS], **_literal(config)})
-
-
-def _literal(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_literal(item) for item in value]
-    return escaped(value) if isinstance(value, str) else value
+    return OmegaConf.create({"defaults": [{f"override /{group}": None} for group in _GROUPS], **escaped(config)})

@@ -10,7 +10,8 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from stratformer.training.config.overrides import flatten, options, split_override
+from stratformer.settings import flatten
+from stratformer.training.config.overrides import options, split_override
 
 
 def explain(error: Exception, loader: ConfigLoader, config_name: str, overrides: list[str]) -> str:

@@ -1,13 +1,11 @@
 """Overrides as they are typed, and as Hydra's grammar needs them."""
 
 import os
-import re
-from collections.abc import Mapping
 from importlib.resources import files
-from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from stratformer._yaml import escaped
 from stratformer.errors import InputError
 
 # Hydra's grammar rejects or rewrites many characters that paths hold, so the values of these keys are quoted for it.
@@ -31,22 +29,8 @@ def literal_path(value: str) -> str | None:
     return value if os.path.exists(value) else os.path.expanduser(value)
 
 
-def escaped(text: str) -> str:
-    """`text` as a config value in which OmegaConf finds no interpolation."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-
-
 def quoted(text: str | None) -> str:
     return "null" if text is None else QuotedString(escaped(text), Quote.single).with_quotes()
-
-
-def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The entries of nested dicts by their dotted names."""
-    flat = {}
-    for key, value in node.items():
-        nested = isinstance(value, Mapping) and value
-        flat.update(flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value})
-    return flat
 
 
 def options(group: str) -> list[str]:

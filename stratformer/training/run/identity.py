@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from stratformer.training.config.overrides import flatten
+from stratformer.settings import flatten, map_leaves
 from stratformer.training.settings import Config
 
 # These change where and how fast a run goes, but not what it learns.
@@ -26,7 +26,7 @@ _NAMING_FILES = ("data.dataset.", "data.recode")
 def public_settings(config: Config) -> dict[str, Any]:
     """Return, by dotted name, the settings that decide the course of a run. Text that may name a file is hashed."""
     return {
-        key: _masked(value, key, key.startswith(_NAMING_FILES) and key != "data.dataset.kind")
+        key: map_leaves(_masked, value, key)
         for key, value in json.loads(json.dumps(flatten(config), default=str)).items()
         if not any(fnmatchcase(f"{key}.", f"{free}.*") for free in _FREE_TO_CHANGE)
     }
@@ -40,11 +40,8 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _masked(value: Any, key: str, always: bool) -> Any:
-    if isinstance(value, dict):
-        return {name: _masked(item, name, always) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_masked(item, key, always) for item in value]
+def _masked(value: Any, key: str) -> Any:
+    always = key.startswith(_NAMING_FILES) and key != "data.dataset.kind"
     if isinstance(value, str) and not key.endswith("_target_") and (always or _LIKE_A_PATH.search(value)):
         return f"sha256:{hashlib.sha256(ascii(value).encode()).hexdigest()[:16]}"
     return value

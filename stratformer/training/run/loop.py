@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import Checkpoint, LambdaCallback, ProgressBar
 
+from stratformer.evaluation.tables import score_table
 from stratformer.slots import Slot
 from stratformer.training.callbacks.checkpointing import BestCheckpoint, Checkpointing
 from stratformer.training.callbacks.dashboard import Dashboard
@@ -59,7 +60,8 @@ def fit(run: Run, cleanup: ExitStack) -> Outcome:
         trainer.ckpt_path = run.folder.last
     trainer.fit(module, datamodule=datamodule)
     if not run.writes:
-        return Outcome(module.evaluation.scores(), module.evaluation.table() * trainer.is_global_zero)
+        table = score_table(module.evaluation.to_dict("val", None))
+        return Outcome(module.evaluation.scores(), table * trainer.is_global_zero)
     summary = f"Validation scores of {saver.reported} (step {saver.best_step}):\n\n{saver.table}\n\n"
     summary += f"They are also in {run.folder.metrics}"
     if saver.best_step == 0:

@@ -17,12 +17,12 @@ from stratformer.errors import InputError
 from stratformer.evaluation.scenes import new_evaluation
 from stratformer.launch import cores
 from stratformer.ops.attention.backends import choose_backend
+from stratformer.ranks import gather_lists
 from stratformer.settings import require
 from stratformer.slots import Slot
 from stratformer.training.course import Course
 from stratformer.training.finetuning import load_pretrained
 from stratformer.training.optimisation import build_optimisation
-from stratformer.training.ranks import gather_lists
 from stratformer.training.run.build import build_checkpoint, build_criterion
 from stratformer.training.run.folder import RunFolder, default_folder
 from stratformer.training.run.identity import public_settings
@@ -119,7 +119,7 @@ class Run:
         run = self.settings.run
         frozen = self.checkpoint.model.is_frozen
         require(
-            bool(run.init_from) or not frozen,
+            run.init_from or not frozen,
             "model.freeze keeps the backbone as it is. Give it weights: init_from=FILE.",
         )
         if run.init_from:

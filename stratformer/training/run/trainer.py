@@ -11,8 +11,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from stratformer._files import atomic_path
-from stratformer.checkpoint.format import read_checkpoint_file
+from stratformer.checkpoint.format import read_checkpoint_file, write_checkpoint_file
 from stratformer.errors import InputError
 from stratformer.launch import launched
 from stratformer.settings import reject_unknown, require
@@ -171,13 +170,7 @@ class _AtomicCheckpointIO(TorchCheckpointIO):
     """Writes a checkpoint whole or not at all, and reads it weights-only."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        with atomic_path(path) as partial, partial.open("wb") as file:
-            try:
-                torch.save(checkpoint, file)
-            except RuntimeError as error:  # torch hides a full disk behind an error of its zip writer
-                if isinstance(error.__context__, OSError):
-                    raise OSError(f"Cannot write {path}: {error.__context__.strerror}.") from error
-                raise
+        write_checkpoint_file(path, checkpoint)
 
     def load_checkpoint(self, path: Any, *arguments: Any, **options: Any) -> dict[str, Any]:
         return read_checkpoint_file(path)

@@ -151,3 +151,10 @@ def test_settings_that_a_layout_cannot_serve(tmp_path):
         dataset(root, num_classes=40)
     with pytest.raises(InputError, match="neither scans/ nor train/"):
         dataset(root / "val").scenes("train")
+
+
+def test_alignment_is_refused_where_no_scan_has_one(raw):
+    for path in raw.glob("scans/*/*.txt"):
+        path.unlink()
+    with pytest.raises(InputError, match=r"axis_align needs the file type \.txt"):
+        dataset(raw, axis_align=True).scenes("val")

@@ -53,3 +53,11 @@ def test_submitits_launcher_runs_a_class_from_the_config_dir(tmp_path):
 def test_hydra_run_dir_is_the_runs_folder(tmp_path):
     assert main(["train", *TINY, *SHORT, "seed=4", f"hydra.run.dir={tmp_path}/seed_${{seed}}"]) == 0
     assert load(tmp_path / "seed_4")["global_step"] == 1
+
+
+def test_optuna_looks_for_the_highest_score(tmp_path, capsys):
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    search = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "optimizer.lr=interval(0.001,0.1)")
+    assert train(tmp_path, "--multirun", *SHORT, *search) == 0
+    best = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())["best_value"]
+    assert best == max(metrics(tmp_path / run)["miou"] for run in "01") and "maximize" in capsys.readouterr().err

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from stratformer.errors import InputError
 from stratformer.models.backbones.interface import BackboneOutput
 from stratformer.models.heads.decoder.layers import DecoderLayer, FourierPositions, Queries, mlp
 from stratformer.models.heads.decoder.masks import (
@@ -120,24 +121,19 @@ class QueryDecoder(nn.Module):
     def _segments(self, batch: PointBatch, scene: Tensor) -> Tensor | None:
         if self.settings.superpoints is None:
             return None
-        require(
-            batch.superpoints is not None,
-            "This model pools over superpoints, but the batch has none. Name them with data.superpoint_field.",
-        )
-        assert batch.superpoints is not None
+        if batch.superpoints is None:
+            raise InputError("This model pools over superpoints, but the batch has none. Set data.superpoint_field.")
         return number_segments(batch.superpoints, scene)
 
     def _keys(self, pyramid: BackboneOutput, field: MaskField) -> list[_Keys]:
         """The attended levels, coarsest first."""
         keys: list[_Keys] = []
         for level in pyramid.levels[1:]:
-            down, offsets = level.down, level.offsets.long()
-            require(down is not None, "The query decoder needs `down` in each LevelFeatures but the finest.")
-            assert down is not None
-            if not keys and pyramid.order is not None:  # the finest field is in the batch's order, not the backbone's
-                down = (
-                    torch.where(down >= 0, pyramid.order[down], -1) if down.ndim > 1 else pyramid.to_input_order(down)
-                )
+            down, offsets, order = level.down, level.offsets.long(), pyramid.order
+            if down is None:
+                raise InputError("The query decoder needs `down` in each LevelFeatures but the finest.")
+            if not keys and order is not None:  # the finest field is in the batch's order, not the backbone's
+                down = torch.where(down >= 0, order[down], -1) if down.ndim > 1 else pyramid.to_input_order(down)
             field = field.pooled(down, offsets, scene_of_rows(offsets, level.xyz.shape[0]))
             encoded_xyz = self.positions(level.xyz, field.scene, level.offsets.shape[0] - 1)
             keys.insert(0, _Keys(level.features, encoded_xyz, field))

@@ -26,10 +26,6 @@ class Pairs(NamedTuple):
     mask: Tensor
 
 
-def scene_pattern(query_offsets: Tensor, key_offsets: Tensor, num_queries: int, num_keys: int) -> AttentionPattern:
-    return AttentionPattern._unchecked(query_offsets, None, key_offsets, None, num_queries, num_keys)
-
-
 def mlp(in_channels: int, hidden: int, out_channels: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(in_channels, hidden), nn.ReLU(), nn.Linear(hidden, out_channels))
 

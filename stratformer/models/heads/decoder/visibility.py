@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from stratformer.models.heads.decoder.layers import Pairs, scene_pattern
+from stratformer.models.heads.decoder.layers import Pairs
 from stratformer.models.heads.decoder.masks import MaskField
+from stratformer.structures.pattern import AttentionPattern
 
 
 def keys_in_masks(logits: Tensor, field: MaskField, used: Tensor, max_keys: int | None) -> Pairs:
@@ -18,7 +19,7 @@ def keys_in_masks(logits: Tensor, field: MaskField, used: Tensor, max_keys: int 
     inside = (logits >= 0) & offered
     counts = torch.zeros_like(used, dtype=torch.int32).index_add(0, field.scene, inside.int())
     visible = inside | (offered & (counts == 0)[field.scene])
-    pattern = scene_pattern(_query_offsets(used), field.offsets, used.numel(), logits.shape[0])
+    pattern = AttentionPattern(_query_offsets(used), None, field.offsets, None, used.numel(), logits.shape[0])
     return Pairs(pattern, _in_pair_order(visible, field))
 
 
@@ -26,7 +27,7 @@ def used_peers(used: Tensor) -> Pairs:
     """Each query sees the `used` [B, Q] queries of its scene."""
     offsets = _query_offsets(used)
     mask = used[:, None, :].expand(-1, used.shape[1], -1).flatten()
-    return Pairs(scene_pattern(offsets, offsets, used.numel(), used.numel()), mask)
+    return Pairs(AttentionPattern(offsets, None, offsets, None, used.numel(), used.numel()), mask)
 
 
 def _query_offsets(used: Tensor) -> Tensor:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from stratformer.errors import InputError
+from stratformer.settings import map_leaves
 
 MAX_BYTES = 16 << 20
 MAX_VALUES = 200_000
@@ -28,8 +30,15 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
     try:
         _measure(text, source)
         return yaml.safe_load(text)
-    except yaml.YAMLError as error:
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:  # The second is for what looks like a date, such as 2024-31-12.
         raise InputError(f"{source} is not valid YAML: {error}") from error
+
+
+def escaped(value: Any) -> Any:
+    """Text, or settings that hold some, in which OmegaConf takes no `${` for an interpolation."""
+    return map_leaves(lambda leaf, _: re.sub(r"(\\*)\$\{", r"\1\1\\${", leaf) if isinstance(leaf, str) else leaf, value)
 
 
 def _measure(text: str | bytes, source: str) -> None:
