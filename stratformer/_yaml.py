@@ -1,7 +1,5 @@
 """The one loader for YAML that users write. Aliases let a few lines stand for billions of values, so it has limits."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import Any

@@ -3,8 +3,6 @@
 A mistake becomes a `SettingError` that spells the setting as a user types it, such as `data.voxel_size`.
 """
 
-from __future__ import annotations
-
 import difflib
 import functools
 import inspect

@@ -3,8 +3,6 @@
 Only a `_target_` imports what a config or a file names. `require_consent` is the gate for those from a checkpoint.
 """
 
-from __future__ import annotations
-
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Handing a model over: what it needs and how it was made, and a copy with nothing else."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any

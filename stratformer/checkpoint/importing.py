@@ -1,7 +1,5 @@
 """Checkpoints from the files of other authors' code, whose pickles are never run."""
 
-from __future__ import annotations
-
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Hashes that recognise a scan by its points, a file by its name, and a user's part by its code."""
 
-from __future__ import annotations
-
 import hashlib
 import inspect
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """A cloud's fields as the numbers that they mean: one per point, with "nothing" marked."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from stratformer.errors import InputError

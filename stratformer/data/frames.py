@@ -1,7 +1,5 @@
 """The frame that a model works in: z is up, and all three axes have the training data's unit."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple

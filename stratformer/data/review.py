@@ -1,7 +1,5 @@
 """What is wrong with a data set as a whole, judged from one pass over each scene."""
 
-from __future__ import annotations
-
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """One scene's network input, and the joining of several into a batch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any

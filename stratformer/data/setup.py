@@ -1,7 +1,5 @@
 """From the plain `data` config to a source, its classes, its preprocessing and its checked, prepared scenes."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager

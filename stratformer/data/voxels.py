@@ -1,7 +1,5 @@
 """Which point stands for each voxel."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

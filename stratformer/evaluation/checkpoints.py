@@ -1,7 +1,5 @@
 """Scores checkpoints on a split, in one process or under any launcher."""
 
-from __future__ import annotations
-
 import glob
 import json
 import os

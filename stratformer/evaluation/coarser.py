@@ -1,7 +1,5 @@
 """Scoring a model on other classes than its own: the same with other codes, or coarser ones."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

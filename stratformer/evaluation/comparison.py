@@ -1,7 +1,5 @@
 """Several checkpoints side by side: in plain words, as a page and as a spreadsheet."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

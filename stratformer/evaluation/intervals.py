@@ -1,7 +1,5 @@
 """Better or lucky: intervals from a bootstrap over scenes, for scores and for their paired differences."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from functools import cache

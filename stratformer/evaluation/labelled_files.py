@@ -1,7 +1,5 @@
 """Scores files that already hold predictions, whichever program wrote them."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The settings of one evaluation, and what they change of those that a checkpoint stores."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import asdict, field, replace
 from pathlib import Path

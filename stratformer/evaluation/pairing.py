@@ -1,7 +1,5 @@
 """Finds which row of a prediction is which row of the truth, although another program may have sorted or rounded it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The files that `evaluate` and `score` write: metrics.json, the report, and the worst scenes in 3D."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What is kept of a bad scene to show it in 3D."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from stratformer.data.classes import ClassMap

@@ -1,7 +1,5 @@
 """Scores a model on scenes. Validation and `stratformer evaluate` both do it this way."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Which scenes each checkpoint is scored on, and whether those scores may stand side by side."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Predictions in the form that the benchmark servers and scripts of ScanNet and SemanticKITTI read."""
 
-from __future__ import annotations
-
 import glob
 import re
 import zipfile

@@ -1,7 +1,5 @@
 """Tables of scores for a terminal or a spreadsheet."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections.abc import Mapping, Sequence

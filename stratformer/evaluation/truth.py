@@ -1,7 +1,5 @@
 """Whether a scene's labels are a fair test: not trained on, and not written by this product."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """NumPy's .npy (a structured or [N, columns] array) and .npz (an array per field). Nothing is unpickled."""
 
-from __future__ import annotations
-
 import math
 import tokenize
 import zipfile

@@ -1,7 +1,5 @@
 """The fields that a copy adds, replaces and leaves out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Colour in the form that the programs reading a format expect."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import numpy as np

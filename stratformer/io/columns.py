@@ -1,7 +1,5 @@
 """Names for the columns of a table: from its header row, from the user, or from what the values show."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """PLY and PCD have no place for a CRS or for no-data values, so these travel as comments that we read back."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Reads E57 in chunks through pye57: all scans, with poses applied and points flagged invalid left out."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple

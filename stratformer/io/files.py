@@ -1,7 +1,5 @@
 """Opens, writes and copies point-cloud files, choosing the format by extension."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import warnings

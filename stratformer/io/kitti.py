@@ -1,7 +1,5 @@
 """KITTI .bin: little-endian float32 x, y, z and intensity, with no header."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import BinaryIO

@@ -1,7 +1,5 @@
 """Lines of text in blocks, and the rows of numbers that make the body of an ASCII PLY or PCD file."""
 
-from __future__ import annotations
-
 import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence

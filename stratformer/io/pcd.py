@@ -1,7 +1,5 @@
 """PCD, the Point Cloud Library's format: ascii and binary, which are streamed, and binary_compressed."""
 
-from __future__ import annotations
-
 import math
 import struct
 from collections.abc import Iterator

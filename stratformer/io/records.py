@@ -1,7 +1,5 @@
 """Text headers, fixed-size binary records and the columns that they hold."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence

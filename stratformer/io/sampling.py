@@ -1,7 +1,5 @@
 """A random sample of a file of any size."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from stratformer.io.reader import CloudReader

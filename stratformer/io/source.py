@@ -1,7 +1,5 @@
 """The one open file from which all passes of a reader read."""
 
-from __future__ import annotations
-
 import io
 import os
 import weakref

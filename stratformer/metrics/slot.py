@@ -1,7 +1,5 @@
 """The metric slot: what a metric is given and what it returns, and the built-in ones in that form."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """A batch of scenes without padding."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -3,8 +3,6 @@
 Rows of a level are sorted by scene, then by window, so that neighbours in space are neighbours in memory.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Moving a dataclass of tensors, however nested, to a device, into pinned memory or to another process."""
 
-from __future__ import annotations
-
 import io
 import pickle
 import sys

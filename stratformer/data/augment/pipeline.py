@@ -3,8 +3,6 @@
 It may set `adds_points`, name its `lengths`, and ask for the file's own coordinates with `in_file_frame`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Random changes to training points. They act about the origin, with z up; lengths are in the data's units."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Settings for a folder: a shipped recipe for its kind of scan, with the folder's own lengths, classes and features."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Writes an experiment as commented YAML."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What the files of a folder add up to: label field, splits, classes and problems."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field

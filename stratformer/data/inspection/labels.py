@@ -1,7 +1,5 @@
 """The class map of a folder: the user's own, completed from the labels found, or one made from those alone."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """What coordinates alone tell about a scan, in any unit: its spacing, which way is up, whether a camera took it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

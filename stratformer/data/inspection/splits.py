@@ -1,7 +1,5 @@
 """Which files are for training, validation and testing, and whether they are apart."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase

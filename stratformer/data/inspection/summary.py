@@ -1,7 +1,5 @@
 """One streamed pass over a file: its fields, labels, extent and the shape of a patch of it."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Which samples form which batch. An epoch's plan is a pure function of (seed, epoch), made before any loading."""
 
-from __future__ import annotations
-
 import heapq
 import itertools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Training samples: augmented crops of prepared scenes, each a pure function of the seed and its key."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Literal

@@ -3,8 +3,6 @@
 They are copies, so that a file which is replaced during a run does not change what its checkpoints are chosen on.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What the benchmarks' readers share: finding folders, loading arrays safely, and making a cloud of them."""
 
-from __future__ import annotations
-
 import json
 import re
 import threading

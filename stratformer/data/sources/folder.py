@@ -1,7 +1,5 @@
 """The data set that is just files: train/, val/ and test/ below a root, in any readable format."""
 
-from __future__ import annotations
-
 import errno
 import glob
 import logging

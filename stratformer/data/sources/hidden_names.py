@@ -1,7 +1,5 @@
 """Paths whose every name is a hash. They tell nothing about a user's files, yet lead to them."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """nuScenes lidarseg (Caesar et al., CVPR 2020; Fong et al., 2022), as it is downloaded."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """Pointcept's layout: one folder per scene, one .npy file per field."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """S3DIS (Armeni et al., CVPR 2016): the raw release, the usual flat folder of arrays, or Pointcept's folders."""
 
-from __future__ import annotations
-
 import logging
 import re
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A room of the raw S3DIS release: one text file per object, a few of them with a damaged byte."""
 
-from __future__ import annotations
-
 import io
 import logging
 import re

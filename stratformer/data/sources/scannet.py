@@ -1,7 +1,5 @@
 """ScanNet v2 (Dai et al., CVPR 2017) and ScanNet200: the raw release, PointGroup's .pth files, or Pointcept's."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any, Literal
 

@@ -1,7 +1,5 @@
 """The two label sets of ScanNet, and the table that leads from an annotator's words to their ids."""
 
-from __future__ import annotations
-
 import csv
 from collections import Counter
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A scan of the raw ScanNet release: a mesh, its segments, and the objects that annotators made of them."""
 
-from __future__ import annotations
-
 import json
 import re
 from pathlib import Path

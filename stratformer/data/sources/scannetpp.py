@@ -1,7 +1,5 @@
 """ScanNet++ (Yeshwanth et al., ICCV 2023), as it is downloaded: mesh vertices with the benchmark's 100 classes."""
 
-from __future__ import annotations
-
 import csv
 import json
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The source slot: named scenes, split by purpose, that load as point clouds."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property

@@ -1,7 +1,5 @@
 """SemanticKITTI (Behley et al., ICCV 2019), as it is downloaded."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from stratformer.data.classes import ClassMap

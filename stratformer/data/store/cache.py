@@ -1,7 +1,5 @@
 """A folder of things derived from scenes, each built once, by one process, and visible only when complete."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """Rewrites a training scene of any size as small columns of points, in bounded memory, so that crops read little."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """A prepared training scene, from which the surroundings of a point are read without touching the rest."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Figures that describe scans: what one pass over a scene finds, and how densely its points lie."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any

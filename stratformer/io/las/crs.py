@@ -1,7 +1,5 @@
 """The coordinate reference system of a LAS file, from its WKT or its GeoTIFF keys."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Extra Bytes: the fields that follow the standard dimensions of each point, and the records that describe them."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple

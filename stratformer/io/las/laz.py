@@ -1,7 +1,5 @@
 """LAZ through lazrs, on several cores where that is safe, and the checks that lazrs leaves out."""
 
-from __future__ import annotations
-
 import io
 import os
 import struct

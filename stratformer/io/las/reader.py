@@ -1,7 +1,5 @@
 """Reads LAS and LAZ in chunks."""
 
-from __future__ import annotations
-
 import filecmp
 from collections.abc import Iterator
 from functools import cached_property

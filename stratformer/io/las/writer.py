@@ -1,7 +1,5 @@
 """Writes LAS and LAZ in chunks: a byte-exact copy of a LAS source with changed fields, or a new file from any cloud."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
 from itertools import chain

@@ -1,7 +1,5 @@
 """Reads PLY. Vertices are streamed; faces and other elements are copied, not decoded."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field

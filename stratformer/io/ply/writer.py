@@ -1,7 +1,5 @@
 """Writes PLY in chunks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import islice
 from typing import BinaryIO

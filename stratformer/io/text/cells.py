@@ -1,7 +1,5 @@
 """How a text file writes a row: its separator, decimal mark, quotes and comments."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """From bytes to lines."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

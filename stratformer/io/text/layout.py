@@ -1,7 +1,5 @@
 """Works out how a text file is written: separator, decimal mark, header row and where the points start."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Reads text in blocks. Opening a file checks all its rows and finds the type of each column."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Writes text: a copy of a text file with each cell as typed, or a new file from any cloud."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, repeat

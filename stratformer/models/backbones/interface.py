@@ -12,8 +12,6 @@ It may also have:
 - `rescale(factor)`: adapts weights that are lengths, after fine-tuning took them from another voxel size.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial

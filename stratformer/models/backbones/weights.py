@@ -1,7 +1,5 @@
 """Filling a model from a state dict that other code wrote."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
