@@ -54,7 +54,10 @@ def main(argv: list[str]) -> int:
     with tempfile.TemporaryDirectory(prefix=".sweep-", dir=existing) as scratch:
         reuse = any(key.startswith(("instances", "evaluation.min_instance_points", "hydra/sweeper")) for key in typed)
         command.sweep(partial(job, Path(scratch), reuse))
-        _print_sweep([json.loads(path.read_text(encoding="utf-8")) for path in sorted(Path(scratch).glob("*.json"))])
+        if rows := [json.loads(path.read_bytes()) for path in sorted(Path(scratch).glob("*.json"))]:
+            from stratformer.evaluation.tables import sweep_table
+
+            print(sweep_table(rows))
     return 0
 
 
@@ -116,10 +119,3 @@ def _report(logger: str | None, result: Result) -> None:
         from stratformer.training.run.wandb_run import log_evaluation  # here, because Lightning is slow to import
 
         log_evaluation(result.evaluation, folder, metrics["split"], result.group)
-
-
-def _print_sweep(jobs: list[dict[str, Any]]) -> None:
-    from stratformer.evaluation.tables import sweep_table
-
-    if jobs:
-        print(sweep_table(jobs))

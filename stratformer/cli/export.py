@@ -11,7 +11,7 @@ from stratformer.checkpoint.settings import InstanceSettings
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="stratformer export", description=__doc__, allow_abbrev=False)
     parser.add_argument("path", metavar="CKPT", help="a checkpoint file, or airborne")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the checkpoint to write")
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
     parser.add_argument("--allow-import", action="store_true", help="import the classes of your own that it names")
     stored = parser.add_argument_group("settings to store, as in `stratformer predict`; null switches one off")

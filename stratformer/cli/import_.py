@@ -12,9 +12,8 @@ from stratformer.settings import require
 def main(argv: list[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
     file, output, recipe = Path(options.file), options.output, options.recipe or release_named(options.file) or ""
-    is_input = output.exists() and any(
-        path and path.exists() and output.samefile(path) for path in (file, options.head)
-    )
+    inputs = [path for path in (file, options.head) if path and path.exists()]
+    is_input = output.exists() and any(map(output.samefile, inputs))
     require(not is_input, f"-o {output} is the input itself. Name a new file, such as model.ckpt.")
     check_output(output, options.overwrite)
     require(
@@ -39,9 +38,7 @@ def main(argv: list[str]) -> int:
 
     parameters = sum(parameter.numel() for parameter in checkpoint.model.parameters())
     if checkpoint.run.get("encoder_only"):
-        print(
-            f"Wrote {output}: an encoder of {parameters:,} parameters without a head, for init_from and for features."
-        )
+        print(f"Wrote {output}: an encoder of {parameters:,} parameters without a head, for init_from and features.")
     else:
         print(f"Wrote {output}: {parameters:,} parameters, {len(checkpoint.classes)} classes.")
         print(f"To use it: stratformer predict {shell_words(str(output))} SCAN -o OUT")
@@ -62,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     add("file", metavar="FILE", help="a .pth file, or the name of a released model to fetch from Hugging Face")
     add("--recipe", metavar="NAME", help="the experiment or released model that FILE is, unless its path shows that")
     add("--head", type=Path, metavar="FILE", help="an encoder's linear head; by default the released one")
-    add("-o", "--output", type=Path, required=True, metavar="OUT.ckpt")
+    add("-o", "--output", type=Path, required=True, metavar="OUT.ckpt", help="the checkpoint to write")
     add("--overwrite", action="store_true", help="replace the output if it exists")
     add("overrides", nargs="*", metavar="KEY=VALUE", help="changes to the experiment, such as data.dataset.test_area=1")
     return parser

@@ -50,14 +50,15 @@ class Recoding:
     """What some codes mean in some scenes: one class, one of several (a partial label), or nothing.
 
     Attributes:
-        files: patterns for the ends of scenes' names, or hashes of whole names. None: every scene.
+        files: patterns for the ends of scenes' names, or hashes of such ends. None: every scene.
     """
 
     codes: dict[int, Names]
     files: Names | None = None
 
     def applies_to(self, scene: str) -> bool:
-        if self.files is None or name_hash(scene) in self.files:
+        parts = scene.split("/")  # Under another root or split, its name has other folders in front.
+        if self.files is None or any(name_hash("/".join(parts[at:])) in self.files for at in range(len(parts))):
             return True
         # A scene's name has no extension, but people will write one.
         patterns = [PurePosixPath(pattern) for pattern in self.files if PurePosixPath(pattern).name]

@@ -237,7 +237,7 @@ class Preprocessing:
             require(column.shape == wanted, f"The feature {feature.key} gave {column.shape} values, not {wanted}.")
         instances = None if voxels.instances is None else _renumbered(voxels.instances)
         superpoints = None if voxels.superpoints is None else np.unique(voxels.superpoints, return_inverse=True)[1]
-        sample = Sample(xyz, np.concatenate(columns, axis=1), voxels.labels, instances, superpoints, name, origin)
+        sample = Sample(xyz, np.concatenate(columns, axis=1), voxels.labels, instances, superpoints, name)
         if anchor is not None:
             sample.grid_offset = (origin - self._grid_origin(anchor)) % self.voxel_size
         return sample

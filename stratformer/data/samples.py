@@ -21,7 +21,6 @@ class Sample:
         instances: int64 [n], numbered from 0; -1 for none.
         superpoints: int64 [n], numbered from 0.
         name: The scene's name.
-        origin: float64 [3]. ``xyz + origin`` are the coordinates before the shift.
         candidates: bool [n, classes], what each point with a partial label may be. Its label is -1.
         grid_offset: float64 [3]. `floor((xyz + grid_offset) / voxel_size)` are the voxels.
     """
@@ -32,7 +31,6 @@ class Sample:
     instances: np.ndarray | None = None
     superpoints: np.ndarray | None = None
     name: str = ""
-    origin: np.ndarray = field(default_factory=lambda: np.zeros(3))
     candidates: np.ndarray | None = None
     grid_offset: np.ndarray = field(default_factory=lambda: np.zeros(3))
 

@@ -19,7 +19,7 @@ from stratformer.data.preprocessing import Preprocessing
 from stratformer.data.sampling.training_set import Sampling, TrainingSet
 from stratformer.data.sampling.validation import Validation, choose_validation
 from stratformer.data.sources import open_dataset, stored_description
-from stratformer.data.sources.scenes import Scene, SceneDataset
+from stratformer.data.sources.scenes import Scene, SceneDataset, StripScene
 from stratformer.data.store.cache import Cache, open_cache
 from stratformer.data.store.preparation import read_survey, upgrade_blocks, write_blocks, write_survey
 from stratformer.data.store.prepared import PreparedScene
@@ -92,7 +92,8 @@ class DataSetup:
     @property
     def trained_on(self) -> list[str]:
         """The content hashes of the training scenes, once prepared."""
-        return sorted({survey.content for survey in self._surveys["train"].values() if survey.points})
+        used = ((scene, survey) for scene, survey in self._surveys["train"].items() if survey.points)
+        return sorted({scene.content_hash if isinstance(scene, StripScene) else each.content for scene, each in used})
 
     @property
     def fingerprint(self) -> str:

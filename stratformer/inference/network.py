@@ -42,8 +42,8 @@ class Network:
         self.device = next(checkpoint.model.parameters()).device
 
     def batch(self, samples: Sequence[Sample]) -> PointBatch:
-        """Any thread may call this. Where answers are kept, the geometry is left to the model: it may not be needed."""
-        batch = collate(samples, self._checkpoint.model.geometry_builder if self._outputs is None else None)
+        """Any thread may call this."""
+        batch = collate(samples, self._checkpoint.model.geometry_builder)
         return batch.pin_memory() if self.device.type == "cuda" else batch
 
     def __call__(self, batch: PointBatch, with_features: bool = False) -> tuple[Any, Any]:

@@ -7,6 +7,7 @@ from stratformer.data.inspection.labels import parse_classes
 from stratformer.data.sources import open_dataset
 from stratformer.errors import InputError
 from stratformer.io import PointCloud, write_cloud
+from stratformer.training.config.command import compose
 
 
 def yard(seed, count=3000):
@@ -95,6 +96,13 @@ def test_up_axis_and_things_are_found(tmp_path, move, up, none):
 def test_experiments_with_instances_train(tmp_path, move):
     inspect(objects(tmp_path / "scans", move))
     assert "object_f1" in train(tmp_path / "scans.yaml", tmp_path / "run")
+
+
+def test_the_written_rate_is_not_taken_for_the_users_choice_when_fine_tuning(tmp_path):
+    assert "lr" in inspect(survey(tmp_path / "scans"))["optimizer"]
+    experiment = f"experiment={tmp_path / 'scans.yaml'}"
+    assert compose("train", [experiment])["finetuning"] == compose("train", ["experiment=lidar"])["finetuning"]
+    assert compose("train", [experiment, "optimizer.lr=0.1"])["finetuning"]["lr_scale"] is None
 
 
 def test_problems_are_named_and_bad_files_left_out(tmp_path, capsys):

@@ -43,7 +43,7 @@ def test_every_point_lies_in_the_voxel_of_its_representative():
     sample, voxel_of_point = network_input(Preprocessing(0.5), cloud)
     assert len(sample) < len(cloud)
     assert sample.xyz.min(axis=0).tolist() == [0, 0, 0]
-    assert np.abs(sample.xyz[voxel_of_point] + sample.origin - cloud.xyz).max() < 0.5
+    assert np.abs(sample.xyz[voxel_of_point] + sample.grid_offset + cloud.xyz.min(axis=0) - cloud.xyz).max() < 0.5
 
 
 def test_picks_visit_every_point_of_every_voxel():

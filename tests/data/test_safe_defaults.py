@@ -13,6 +13,7 @@ import yaml
 from stratformer.cli.main import main
 from stratformer.data.demo import DemoDataset
 from stratformer.data.setup import DataSetup
+from stratformer.data.sources import open_dataset
 from stratformer.io import PointCloud, read_cloud, write_cloud
 from tests.data.helpers import field_scan, first_samples, setup_for, write_folder
 
@@ -241,3 +242,21 @@ def test_yaml_with_an_impossible_date_is_refused_by_name(root, capsys):
     Path("classes.yaml").write_text("2024-31-12: [2]")
     assert main(["inspect", str(root), "--classes", "classes.yaml"]) == 2
     assert "classes.yaml is not valid YAML" in capsys.readouterr().err
+
+
+def test_a_lone_scan_is_evaluated_on_its_strip_and_never_whole(root, capsys):
+    write_cloud("one/a.ply", scan(0))
+    assert train("one", "data.dataset.splits={train:[a.ply]}", "data.dataset.val_strip=0.2") == 0
+    command = ["evaluate", "checkpoint=run/checkpoints/last.ckpt", "data.root=one"]
+    assert main([*command, "run_dir=scores"]) == 0
+    scored = json.loads(Path("scores/metrics.json").read_bytes())["details"]["scenes"]
+    assert scored["a"]["points"] == pytest.approx(120, abs=3)
+    assert main([*command, "split=all"]) == 2 and "was trained on 1 of the 1 scenes" in capsys.readouterr().err
+
+
+def test_the_pattern_of_a_further_split_is_stored_as_its_files(root):
+    write_cloud(root / "secret_1.ply", scan(9))
+    data = setup_for(root, dataset={"splits": {"later": ["secret_*.ply"]}})
+    data.prepare(0)
+    stored = data.for_checkpoint()["dataset"]
+    assert "secret" not in str(stored) and open_dataset(stored, root).scenes("later")[0].name == "secret_1"

@@ -111,7 +111,7 @@ def test_codes_can_mean_several_classes_in_some_files(tmp_path, files):
     assert set(samples["b"].labels) == {-1}
     np.testing.assert_array_equal(collate([samples["b"]]).candidates.all(dim=1), samples["b"].xyz[:, 2] > 0.5)
     stored = ClassMap.from_dict(data.for_checkpoint()["classes"].to_dict())
-    assert [stored.for_scene(name).encode(np.array([4]), "").item() for name in "ab"] == [1, -2]
+    assert [stored.for_scene(name).encode(np.array([4]), "").item() for name in ("a", "b", "train/b")] == [1, -2, -2]
 
 
 @pytest.mark.parametrize(

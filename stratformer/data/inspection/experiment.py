@@ -18,6 +18,7 @@ from stratformer.data.inspection.labels import class_counts
 from stratformer.data.inspection.splits import VAL_SHARE
 from stratformer.data.inspection.summary import FileSummary
 
+_CONFIGS = files("stratformer.configs")
 _MAX_CLASS_WEIGHT = 3.0
 _KINDS = {"lidar": "an outdoor survey", "tabletop": "single views of a depth camera", "general": "rooms or objects"}
 # Lengths are in voxels here, and are scaled like those of the shipped recipes.
@@ -72,7 +73,10 @@ def design_experiment(
     settings |= {key: value for key, value in recipe.items() if key not in settings}
     settings.setdefault("loss", {})["class_weights"] = _weights(class_counts(classes, findings.labels(train)))
     settings.setdefault("trainer", {})["max_steps"] = _steps(voxels)
+    if "optimizer" in settings:  # A rate in a user's file would otherwise count as their choice for fine-tuning too.
+        settings["finetuning"] = parse_yaml((_CONFIGS / "train.yaml").read_bytes(), "train")["finetuning"]
     reasons = {
+        "finetuning": "with init_from: a factor on optimizer.lr, and the warm-up",
         "data": f"The scans look like {_KINDS[kind]}.",
         "data.up_axis": "given" if up_axis else "toward the camera" if kind == "tabletop" else "from the coordinates",
         "data.voxel_size": f"points lie {spacing:.3g} apart; all lengths are in the files' units",
@@ -100,7 +104,7 @@ def _voxel_size(kind: str, train: list[FileSummary], spacing: float) -> float:
 
 
 def _recipe(kind: str, voxel_size: float, panoptic: bool) -> dict[str, Any]:
-    shipped = files("stratformer.configs") / "experiment" / f"{kind}.yaml"
+    shipped = _CONFIGS / "experiment" / f"{kind}.yaml"
     recipe: dict[str, Any] = parse_yaml(_GENERAL_RECIPE if kind == "general" else shipped.read_bytes(), kind)
     data = recipe["data"]
     factor = voxel_size / data["voxel_size"]

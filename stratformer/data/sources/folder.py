@@ -77,10 +77,11 @@ class FolderDataset(SceneDataset):
         """Lists the files of folds, which shift when scans are added, and of patterns, which cannot be hashed."""
         root = self._existing_root()
         splits = {split: list(listed) for split, listed in self._splits.items()}
-        for split in ("train", *self.held_out_splits()):
+        for split in dict.fromkeys(["train", "val", *splits]):
             parts = [part for entry in splits.get(split, ()) for part in PurePath(entry).parts]
             wild = [part for part in parts if glob.has_magic(part)]
-            if (self._folds and split != "test") or (wild and not all(map(is_nameless, parts[parts.index(wild[0]) :]))):
+            has_pattern = wild and not all(map(is_nameless, parts[parts.index(wild[0]) :]))
+            if has_pattern or (self._folds and split in ("train", "val")):
                 splits[split] = [_below(root, path) for path in sorted(self._files(root, split))]
         return ({"splits": splits} if splits else {}) | ({"fold": None} if self._folds else {})
 

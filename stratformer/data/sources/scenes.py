@@ -93,8 +93,13 @@ class StripScene(FileScene):
 
     def __init__(self, whole: FileScene, share: float, rest: bool) -> None:
         super().__init__(whole.name, whole.path, whole._columns)
-        self._share, self._rest = share, rest
+        self._whole, self._share, self._rest = whole, share, rest
         self.variant += f" {share} {rest}"
+
+    @cached_property
+    def content_hash(self) -> str:
+        """The rest stands for the whole file, which is no held-out scan once that has been trained on."""
+        return self._whole.content_hash if self._rest else super().content_hash
 
     def load(self) -> PointCloud:
         return PointCloud.concatenate(self.chunks(CHUNK_POINTS))
