@@ -59,6 +59,7 @@ def start_wandb(chosen: WandbSettings, folder: Path, **options: Any) -> WandbLog
             settings={"init_timeout": _CONNECT_SECONDS, "quiet": True, **settings},
             **options,
         )
+        logger._wandb_init.pop("anonymous", None)  # Lightning always passes this, and W&B warns that it has gone.
         _ = logger.experiment  # this starts it
         return logger
 
