@@ -62,9 +62,5 @@ def object_records(xyz: np.ndarray, instance: np.ndarray, label: np.ndarray, sco
     ids, starts, counts = np.unique(instance[rows], return_index=True, return_counts=True)
     low, high = (extreme.reduceat(xyz[rows], starts) for extreme in (np.minimum, np.maximum))
     scores = np.add.reduceat(score[rows].astype(np.float64), starts) / counts
-    records = np.empty(len(ids), OBJECT)
-    for name, column in zip(
-        OBJECT.names or (), (ids, label[rows[starts]], scores, counts, (low + high) / 2, high - low), strict=True
-    ):
-        records[name] = column
-    return records
+    columns = [ids, label[rows[starts]], scores, counts, (low + high) / 2, high - low]
+    return np.rec.fromarrays(columns, OBJECT).view(OBJECT, np.ndarray)

@@ -176,7 +176,6 @@ def _write_output(request: Request, predictor: Predictor, job: Job, report: Prog
     stamp = stamp_of(output)
     ours = replace(written[0], stamp=stamp if stamp[:2] == written[0].stamp[:2] else ())
     files = Record.of(output).files | {output.name: ours}
-    Record(files, **origin, recipe=request.recipe, neighbours=sorted(job.neighbours.values()), summary=summary).save(
-        output
-    )
+    neighbours = sorted(job.neighbours.values())
+    Record(files, **origin, recipe=request.recipe, neighbours=neighbours, summary=summary).save(output)
     return summary

@@ -30,9 +30,7 @@ def shaded_tiles(tiles: Sequence[TileStatus]) -> tuple[np.ndarray, int, str]:
     atlas = np.zeros((math.ceil(len(tiles) / columns) * side, columns * side), np.uint8)
     can_read = find_spec("rasterio") is not None
     rasters = [next((p for p in tile.products if p.name.endswith(".dtm.tif") and can_read), None) for tile in tiles]
-    unread = sum(
-        tile.summary.points for tile, raster in zip(tiles, rasters, strict=True) if tile.summary and not raster
-    )
+    unread = sum(tile.summary.points for tile, tif in zip(tiles, rasters, strict=True) if tile.summary and not tif)
     for index, (tile, raster) in enumerate(zip(tiles, rasters, strict=True)):
         if not (tile.summary and tile.summary.bounds and (raster or unread <= _MAX_POINTS_TO_READ)):
             continue
@@ -68,9 +66,8 @@ def _lowest_points(path: Path, box: np.ndarray, side: int) -> tuple[np.ndarray, 
         lowest = np.full(side * side, np.inf)
         for chunk in reader.chunks():
             xyz = chunk.xyz[np.isfinite(chunk.xyz).all(axis=1)]
-            column, row = (
-                ((xyz[:, :2] - box[0]) / np.maximum(box[1] - box[0], 1e-9) * side).clip(0, side - 1).astype(int).T
-            )
+            within = (xyz[:, :2] - box[0]) / np.maximum(box[1] - box[0], 1e-9)
+            column, row = (within * side).clip(0, side - 1).astype(int).T
             np.minimum.at(lowest, (side - 1 - row) * side + column, xyz[:, 2])
         scale = METRES_PER_DEGREE if reader.units and reader.units.kind == "geographic" else 1.0
     return np.where(np.isfinite(lowest), lowest, np.nan).reshape(side, side), scale

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -108,20 +107,10 @@ class Block:
 
     def members(self, tile: Tile) -> tuple[np.ndarray, np.ndarray]:
         """The tile's points, ascending, and the place of each one's voxel in the tile."""
-        if len(tile.voxels) == len(self._shown):
-            return np.arange(len(self.rows)), self._voxel_of_point
-        by_voxel, starts, counts = self._points_by_voxel
-        counts = counts[tile.voxels]
-        places = np.repeat(np.arange(len(counts)), counts)
-        skipped = starts[tile.voxels] - (np.cumsum(counts) - counts)
-        members = by_voxel[np.arange(len(places)) + skipped[places]]
-        order = np.argsort(members)
-        return members[order], places[order]
-
-    @cached_property
-    def _points_by_voxel(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        counts = np.bincount(self._voxel_of_point)
-        return np.argsort(self._voxel_of_point, kind="stable"), np.cumsum(counts) - counts, counts
+        place_of_voxel = np.full(len(self._shown), -1)
+        place_of_voxel[tile.voxels] = np.arange(len(tile.voxels))
+        places = place_of_voxel.take(self._voxel_of_point)
+        return np.flatnonzero(places >= 0), places[places >= 0]
 
     def _seen_from(self, view: View, members: np.ndarray) -> tuple[Points, np.ndarray]:
         """The points turned as the view says, and the anchor of its voxel grid."""

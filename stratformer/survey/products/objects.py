@@ -49,11 +49,8 @@ def join_pieces(parts: Mapping[Path, Mapping[str, Any]]) -> list[SurveyObject]:
             height = size[first["up"]] if np.isnan(highs[6]) else highs[6]
             names = list(dict.fromkeys(files[row].name for row in rows))
             record: Any = np.array(values, OBJECT)[()]
-            objects.append(
-                SurveyObject(
-                    record, first["class"], height, _tidied(outline, link), names, parts[files[rows[0]]]["crs"]
-                )
-            )
+            crs = parts[files[rows[0]]]["crs"]
+            objects.append(SurveyObject(record, first["class"], height, _tidied(outline, link), names, crs))
     return objects
 
 
@@ -66,31 +63,23 @@ def _meeting(
     """
     links = np.array([piece["link"] for piece in pieces])
     grown = shapely.buffer(outlines, links / 2, join_style="mitre")
-    pairs, fronts = [], {}
+    pairs, fronts, widths = [], {}, np.sqrt(shapely.area(outlines))
     for one, other in shapely.STRtree(grown).query(grown, "intersects").T.tolist():
-        if (
-            files[other].name in parts[files[one]]["neighbours"]
-            and files[one] != files[other]
-            and pieces[one]["label"] == pieces[other]["label"]
-        ):
-            if not pieces[one]["is_instance"]:
-                pairs.append((one, other))
-            elif (front := grown[one].intersection(grown[other]).length / 2) > np.sqrt(
-                shapely.area(outlines[[one, other]]).min()
-            ) / 2 + links[one]:
-                fronts[one, other] = front
+        are_neighbours = files[one] != files[other] and files[other].name in parts[files[one]]["neighbours"]
+        if not are_neighbours or pieces[one]["label"] != pieces[other]["label"]:
+            continue
+        if not pieces[one]["is_instance"]:
+            pairs.append((one, other))
+        elif (front := grown[one].intersection(grown[other]).length / 2) > min(widths[[one, other]]) / 2 + links[one]:
+            fronts[one, other] = front
     best = {(one, files[other]): other for one, other in sorted(fronts, key=fronts.__getitem__)}
     return pairs + [(one, other) for (one, _), other in best.items() if best.get((other, files[one])) == one]
 
 
 def _tidied(outline: Any, link: float) -> Any:
     """Without the holes that chance leaves between points, and with outer rings counter-clockwise."""
-    polygons = [
-        orient(
-            shapely.Polygon(
-                part.exterior, [ring for ring in part.interiors if shapely.Polygon(ring).area > (2 * link) ** 2]
-            )
-        )
-        for part in shapely.get_parts(outline.simplify(link / 3))
-    ]
+    polygons = []
+    for part in shapely.get_parts(outline.simplify(link / 3)):
+        holes = [ring for ring in part.interiors if shapely.Polygon(ring).area > (2 * link) ** 2]
+        polygons.append(orient(shapely.Polygon(part.exterior, holes)))
     return polygons[0] if len(polygons) == 1 else shapely.MultiPolygon(polygons)

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from stratformer.data import ClassMap, Preprocessing
+from stratformer.errors import InputError
 from stratformer.io import CloudReader, copy_cloud, open_cloud
 from stratformer.settings import Positive, require, settings
 from stratformer.survey.products.tile import LabelledTile, classes_named
 
 _TABLES = (".csv", ".geojson", ".gpkg")
 _ENDINGS = {"terrain": ".dtm.tif", "surface": ".dsm.tif", "canopy": ".chm.tif"}
-HEIGHT_FIELD = "height_above_ground"
 
 
 @settings()
@@ -40,9 +40,8 @@ class Products:
     def __post_init__(self) -> None:
         require(self.cell is None or bool(self), "--cell is for rasters. Add --terrain, --surface or --canopy.")
         require(bool(self.objects) or not self.object_classes, "--object-classes is for a table. Add --objects FILE.")
-        require(
-            not self.objects or self._table in _TABLES, f"--objects {self.objects} must end in {', '.join(_TABLES)}."
-        )
+        is_table = not self.objects or self._table in _TABLES
+        require(is_table, f"--objects {self.objects} must end in {', '.join(_TABLES)}.")
         can_write = self._table != ".gpkg" or importlib.util.find_spec("fudgeo") is not None
         require(can_write, 'A GeoPackage needs `pip install "stratformer[gpkg]"`. Or write a .geojson or .csv file.')
 
@@ -61,21 +60,12 @@ class Products:
         """Refuses what this model cannot give."""
         names = ", ".join(classes.names)
         require(preprocessing.rotation is None or not self._on_grid, "Rasters and heights need scans with z up.")
-        if self.terrain or self.canopy or self.height_above_ground:
-            require(
-                bool(classes_named(classes, "ground")),
-                f"A terrain needs a class called ground, but the model has {names}.",
-            )
-        if self.canopy:
-            require(
-                bool(classes_named(classes, "vegetation")),
-                f"--canopy needs a class of vegetation or trees, but the model has {names}.",
-            )
-        if self.objects:
-            listed = self._listed(classes, panoptic)
-            require(
-                bool(listed), f"Say which classes to list in {self.objects}, with --object-classes and some of {names}."
-            )
+        if (self.terrain or self.canopy or self.height_above_ground) and not classes_named(classes, "ground"):
+            raise InputError(f"A terrain needs a class called ground, but the model has {names}.")
+        if self.canopy and not classes_named(classes, "vegetation"):
+            raise InputError(f"--canopy needs a class of vegetation or trees, but the model has {names}.")
+        if self.objects and not self._listed(classes, panoptic):
+            raise InputError(f"Say which classes to list in {self.objects}, with --object-classes and some of {names}.")
 
     def check_input(self, reader: CloudReader) -> None:
         """Refuses a scan of which these products cannot be made."""
@@ -84,9 +74,9 @@ class Products:
             f"{reader.path} has no CRS, and GeoJSON is in longitude and latitude. Write the objects as .csv or .gpkg.",
         )
 
-    def files(self, output: Path) -> list[Path]:
-        """The rasters of a labelled file."""
-        return [output.with_name(output.stem + ending) for name, ending in _ENDINGS.items() if getattr(self, name)]
+    def files(self, output: Path) -> dict[Path, str]:
+        """The rasters of a labelled file, each with its kind."""
+        return {output.with_name(output.stem + end): name for name, end in _ENDINGS.items() if getattr(self, name)}
 
     def make(
         self,
@@ -114,29 +104,15 @@ class Products:
             tile = LabelledTile(reader, classes, preprocessing, field)
             has_ground = bool(classes_named(classes, "ground")) and preprocessing.rotation is None
             rasters = Rasters(tile, neighbours, self.cell) if self._on_grid or has_ground else None
-            pieces = []
-            if self.objects:
-                things = classes.things if panoptic else ()
-                pieces = find_pieces(
-                    tile, self._listed(classes, panoptic), things, rasters.heights if rasters and has_ground else None
-                )
+            heights, things = rasters.heights if rasters and has_ground else None, classes.things if panoptic else ()
+            pieces = find_pieces(tile, self._listed(classes, panoptic), things, heights) if self.objects else []
             if rasters is not None:
-                for name, path in zip(
-                    filter(lambda name: getattr(self, name), _ENDINGS), self.files(output), strict=True
-                ):
+                for path, name in self.files(output).items():
                     rasters.write(name, path)
                 if self.height_above_ground:
-                    copy_cloud(
-                        reader,
-                        output,
-                        lambda chunk, _: {HEIGHT_FIELD: rasters.heights(chunk.xyz)},
-                        before_replace=before_replace,
-                    )
-            return {
-                "crs": reader.crs and reader.crs.to_wkt(),
-                "neighbours": [path.name for path in neighbours],
-                "pieces": pieces,
-            }
+                    copy_cloud(reader, output, rasters.height_field, before_replace=before_replace)
+            crs = reader.crs and reader.crs.to_wkt()
+        return {"crs": crs, "neighbours": [path.name for path in neighbours], "pieces": pieces}
 
     def write_objects(self, parts: Mapping[Path, Mapping[str, Any]]) -> int:
         """Joins what `make` returned for each file, writes the table, and returns its number of rows."""
@@ -151,7 +127,5 @@ class Products:
     def _listed(self, classes: ClassMap, panoptic: bool) -> list[int]:
         for name in self.object_classes:
             require(name in classes.names, f"--object-classes: '{name}' is none of {', '.join(classes.names)}.")
-        named = [classes.names.index(name) for name in self.object_classes]
-        return named or (
-            list(classes.things) if panoptic else classes_named(classes, "building") or list(classes.things)
-        )
+        usual = classes.things if panoptic else classes_named(classes, "building") or classes.things
+        return [classes.names.index(name) for name in self.object_classes] or list(usual)

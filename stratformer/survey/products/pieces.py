@@ -26,6 +26,9 @@ class Totals(NamedTuple):
     sums: np.ndarray
     highs: np.ndarray
 
+    def take(self, rows: np.ndarray) -> Totals:
+        return Totals(self.sums[rows], self.highs[rows])
+
     def merged(self, groups: np.ndarray) -> Totals:
         """A row for each of the `groups` [n], which are numbered from 0."""
         order = np.argsort(groups, kind="stable")
@@ -54,10 +57,7 @@ def find_pieces(
     # Runs of cells along a row become one box each, around their points.
     order = np.lexsort(cells.T[::-1])
     starts_run = np.append(True, (np.diff(cells[order], axis=0) != [0, 0, 1]).any(axis=1))
-    keys, runs = (
-        cells[order[starts_run], 0],
-        Totals(*(part[order] for part in totals)).merged(np.cumsum(starts_run) - 1),
-    )
+    keys, runs = cells[order[starts_run], 0], totals.take(order).merged(np.cumsum(starts_run) - 1)
     pad = min(spacing / 4, link / 8)
     boxes = shapely.box(*(-runs.highs[:, plan] - pad).T, *(runs.highs[:, plan + 3] + pad).T)
     pieces = []
@@ -69,7 +69,7 @@ def find_pieces(
             shapes = shapely.get_parts(grown)
             shape, row = shapely.STRtree(shapely.centroid(boxes[rows])).query(shapes, "intersects")
             groups[row] = shape
-        merged = Totals(runs.sums[rows], runs.highs[rows]).merged(groups)
+        merged = runs.take(rows).merged(groups)
         for outline, sums, highs in zip(shapely.buffer(shapes, -link / 2, join_style="mitre"), *merged, strict=True):
             pieces.append(
                 {
@@ -99,9 +99,7 @@ def _cells(
     patches = np.empty((0, 3), np.int64)
     points: np.ndarray = np.empty(0)
     for chunk, labels in tile.chunks():
-        instances = (
-            np.where(np.isin(labels, things), chunk.fields["pred_instance"], -1) if things else np.full(len(chunk), -1)
-        )
+        instances = np.where(np.isin(labels, things), chunk.fields["pred_instance"] if things else -1, -1)
         keys = instances.astype(np.int64) * len(tile.classes) + labels
         found = np.column_stack([keys, np.floor(chunk.xyz[:, plan] / size).astype(np.int64)])
         patches = np.concatenate([patches, found // 16 * [0, 1, 1]])
@@ -114,8 +112,6 @@ def _cells(
             highs = np.column_stack([-xyz, xyz, heights(xyz) if heights else np.full(len(xyz), np.nan)])
             cells = np.concatenate([cells, found[chosen]])
             groups, firsts = label_cells(cells)
-            cells, totals = (
-                cells[firsts],
-                Totals(np.vstack([totals.sums, sums]), np.vstack([totals.highs, highs])).merged(groups),
-            )
+            cells = cells[firsts]
+            totals = Totals(np.vstack([totals.sums, sums]), np.vstack([totals.highs, highs])).merged(groups)
     return cells, totals, 16 * size / math.sqrt(np.median(points)) if len(points) else 0.0

@@ -15,7 +15,7 @@ import numpy as np
 from scipy import ndimage
 
 from stratformer._files import atomic_path
-from stratformer.io import open_cloud
+from stratformer.io import PointCloud, open_cloud
 from stratformer.settings import require
 from stratformer.survey.products.terrain import terrain_from
 from stratformer.survey.products.tile import MARGIN, LabelledTile, classes_named
@@ -95,6 +95,9 @@ class Rasters:
         """Returns float32 [n], above the interpolated terrain; NaN where there is none."""
         position = np.nan_to_num(xyz[:, :2] / self._cell - self._first - 0.5, nan=-9, posinf=-9, neginf=-9).T
         return (xyz[:, 2] - ndimage.map_coordinates(self.terrain, position, order=1, cval=np.nan)).astype(np.float32)
+
+    def height_field(self, chunk: PointCloud, _rows: slice) -> dict[str, np.ndarray]:
+        return {"height_above_ground": self.heights(chunk.xyz)}
 
     def write(self, name: str, path: Path) -> None:
         """Writes the file's own part of a raster as a Cloud-Optimised GeoTIFF."""

@@ -74,10 +74,8 @@ def _write_geopackage(path: Path, objects: Sequence[SurveyObject], crs: str | No
     system = SpatialReferenceSystem("Undefined Cartesian SRS", "NONE", -1, "undefined")
     if crs is not None:
         flat = pyproj.CRS(crs).to_2d()
-        code = flat.to_epsg()
-        system = SpatialReferenceSystem(
-            flat.name, "EPSG" if code else "NONE", code or 100_000, flat.to_wkt("WKT1_GDAL")
-        )
+        authority, code = ("EPSG", epsg) if (epsg := flat.to_epsg()) else ("NONE", 100_000)
+        system = SpatialReferenceSystem(flat.name, authority, code, flat.to_wkt("WKT1_GDAL"))
     package = MemoryGeoPackage.create(flavor="EPSG")
     fields = [Field(name, kind) for name, kind in _COLUMNS.items()]
     package.create_feature_class(

@@ -33,18 +33,10 @@ def terrain_from(sums: np.ndarray, wanted: np.ndarray, reach: float) -> np.ndarr
 def _slopes(occupied: np.ndarray, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of the plane through each cell's mean point that best fits those of the eight cells around."""
     xx, xy, yy, xz, yz = np.zeros((5, *z.shape), np.float32)
-    for step in itertools.product((-1, 0, 1), repeat=2):
-        here, there = (
-            tuple(
-                slice(max(0, way * each), length + min(0, way * each))
-                for each, length in zip(step, z.shape, strict=True)
-            )
-            for way in (-1, 1)
-        )
-        dx, dy, dz = (
-            (axis[there] - axis[here] + offset) * occupied[there]
-            for axis, offset in zip((x, y, z), (*step, 0), strict=True)
-        )
+    spans = {-1: (slice(1, None), slice(-1)), 0: (slice(None), slice(None)), 1: (slice(-1), slice(1, None))}
+    for i, j in itertools.product(spans, repeat=2):
+        here, there = zip(spans[i], spans[j], strict=True)
+        dx, dy, dz = ((axis[there] - axis[here] + step) * occupied[there] for axis, step in ((x, i), (y, j), (z, 0)))
         for total, product in ((xx, dx * dx), (xy, dx * dy), (yy, dy * dy), (xz, dx * dz), (yz, dy * dz)):
             total[here] += product
     xx, yy = xx + _RIDGE, yy + _RIDGE
@@ -64,11 +56,7 @@ def _interpolated(corners: np.ndarray, z: np.ndarray, places: np.ndarray, reach:
     triangles = mesh.simplices[found]
     a, b, c = (corners[triangles[:, corner]] - places for corner in range(3))
     weights = np.column_stack([p[:, 0] * q[:, 1] - p[:, 1] * q[:, 0] for p, q in ((b, c), (c, a), (a, b))])
-    inside = (
-        (found >= 0)
-        & np.isfinite(distances)
-        & (np.abs([a, b, c]).max(axis=(0, 2)) < reach)
-        & (weights.sum(axis=1) != 0)
-    )
+    is_narrow = np.abs([a, b, c]).max(axis=(0, 2)) < reach
+    inside = (found >= 0) & np.isfinite(distances) & is_narrow & (weights.sum(axis=1) != 0)
     heights[inside] = (weights * z[triangles]).sum(axis=1)[inside] / weights.sum(axis=1)[inside]
     return heights
