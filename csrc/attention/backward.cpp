@@ -1,5 +1,5 @@
 // Fused attention, backward: weights are recomputed block by block from the saved log-sum-exp.
-#include <memory>
+#include <optional>
 
 #include "attention/dense_tiles.h"
 #include "attention/passes.h"
@@ -9,16 +9,75 @@
 namespace sf {
 namespace {
 
+// Each of the two passes below reads some tables and adds to their gradients, so that loads and stores overlap. They
+// avoid fma, which on Zen 3 holds up a store.
+
+// Adds to one plane of the gradients of v and its table, and writes that plane's share of the weights' gradients.
+template <bool kTables>
+void through_values(PairList& pairs, const float* weights, const float* grad_out, const float* v, float* grad_v,
+                    float* tables, float* grad_weights) {
+  const auto products = [=](const auto& queries, const Vec* upstream, int64_t p, Vec* terms) SF_INLINE_LAMBDA {
+    const size_t j = queries.key(p);
+    const Vec value = Vec::load(row_of(v, j));
+    Vec grad_value = Vec::load(row_of(grad_v, j));
+    SF_UNROLL for (int r = 0; r < queries.kSize; ++r) {
+      const Vec share = Vec::all(weights[queries.at(r, p)]) * upstream[r];
+      if constexpr (kTables) {
+        const PairBins bins(tables, queries, r, p);
+        terms[r] = upstream[r] * bins.plus(kValueTable, value);
+        bins.add_gradient(kValueTable, share);
+      } else {
+        terms[r] = upstream[r] * value;
+      }
+      grad_value += share;
+    }
+    grad_value.store(row_of(grad_v, j));
+  };
+  dot_pairs(pairs, grad_out, grad_weights, products);
+}
+
+// Adds to one plane of the gradients of q, k and their tables.
+template <bool kTables>
+SF_NOINLINE void through_logits(PairList& pairs, const float* grad_logits, const float* q, const float* k,
+                                float* grad_q, float* grad_k, float* tables) {
+  pairs.for_queries<2>([&](const auto queries) SF_INLINE_LAMBDA {
+    constexpr int kSize = decltype(queries)::kSize;
+    Vec query[kSize], grad_query[kSize];
+    SF_UNROLL for (int r = 0; r < kSize; ++r) {
+      query[r] = Vec::load(queries.in(q, r)), grad_query[r] = Vec::load(queries.in(grad_q, r));
+    }
+    for (int64_t p = 0; p < queries.row.count; ++p) {
+      const size_t j = queries.key(p);
+      const Vec key = Vec::load(row_of(k, j));
+      Vec grad_key = Vec::load(row_of(grad_k, j));
+      SF_UNROLL for (int r = 0; r < kSize; ++r) {
+        const Vec gradient = Vec::all(grad_logits[queries.at(r, p)]);
+        if constexpr (kTables) {
+          const PairBins bins(tables, queries, r, p);
+          grad_query[r] += gradient * bins.plus(kQueryTable, key);
+          bins.add_gradient(kQueryTable, gradient * query[r]);
+          grad_key += gradient * bins.plus(kKeyTable, query[r]);
+          bins.add_gradient(kKeyTable, gradient * key);
+        } else {
+          grad_query[r] += gradient * key, grad_key += gradient * query[r];
+        }
+      }
+      grad_key.store(row_of(grad_k, j));
+    }
+    SF_UNROLL for (int r = 0; r < kSize; ++r) grad_query[r].store(queries.in(grad_q, r));
+  });
+}
+
 class BackwardWorker {
  public:
-  BackwardWorker(const sf_attention& problem, const Upstream& upstream, SharedSums& sums, int64_t worker, Span heads)
+  BackwardWorker(const sf_attention& problem, const Upstream& upstream, SharedSums& sums, int64_t worker, Span heads,
+                 Tables& tables)
       : problem_(problem),
         upstream_(upstream),
         sums_(sums),
         worker_(worker),
         heads_(heads),
-        tables_(problem, problem.tables, heads),
-        grad_tables_(problem, sf_tables{}, heads),
+        tables_(tables),
         q_(heads, problem.q.width),
         k_(q_),
         grad_q_(q_),
@@ -28,7 +87,10 @@ class BackwardWorker {
         grad_out_(v_),
         terms_(heads) {}
 
-  void run(const Tile& tile) {
+  void run(const Tile& tile, const Tile& next) {
+    pairs_.ahead.list(problem_, next, heads_, {&problem_.q, &upstream_.grad_out, &upstream_.out, &sums_.q.target()},
+                      {&problem_.k, &problem_.v, &sums_.k.target(), &sums_.v.target()},
+                      3 * heads_.size() * tile.queries.size());
     load_queries(tile.queries);
     for_key_blocks(tile, 2 * heads_.size() * (problem_.k.width + problem_.v.width), [&](Span keys) {
       bool loaded = false;
@@ -36,15 +98,15 @@ class BackwardWorker {
         load_keys(keys);
         loaded = true;
       };
-      for_visible_heads(problem_, tile, keys, heads_, pairs_, load, [&](int64_t head) { differentiate(head); });
+      for_visible_heads(problem_, tile, keys, heads_, pairs_, load, [&](int64_t head) {
+        problem_.num_bins ? differentiate<true>(head) : differentiate<false>(head);
+      });
       if (!loaded) return;
       sums_.k.add(worker_, grad_k_, keys);
       sums_.v.add(worker_, grad_v_, keys);
     });
     sums_.q.add(worker_, grad_q_, tile.queries, static_cast<float>(problem_.scale));
   }
-
-  void add_table_gradients(const sf_tables& target) { grad_tables_.add_to(target); }
 
  private:
   void load_queries(Span slots) {
@@ -62,85 +124,30 @@ class BackwardWorker {
     grad_v_.reset_to_zeros(slots.size());
   }
 
+  template <bool kTables>
   void differentiate(int64_t head) {
-    float *weights = pairs_.fit(weights_), *grad_logits = pairs_.fit(grad_logits_);
-    compute_logits(problem_, pairs_, head, q_, k_, tables_, weights);
-    const auto dot = problem_.num_bins ? dot_pairs<Dot::kValues> : dot_pairs<Dot::kPlain>;
-    dot(pairs_, grad_out_.head(head), v_.head(head), tables_.head(head), 0.0f, grad_logits);
-    through_softmax(head, weights, grad_logits);
-    if (sums_.bias) pairs_.add_bias_gradient(problem_, head, grad_logits, sums_.bias);
-    if (!problem_.num_bins) {
-      sum_over_keys<false>(pairs_, grad_logits, k_.head(head), {}, grad_q_.head(head));
-      sum_over_queries(pairs_, grad_logits, q_.head(head), grad_k_.head(head));
-      return sum_over_queries(pairs_, weights, grad_out_.head(head), grad_v_.head(head));
-    }
-    const int64_t logit_planes = q_.head(head).count, value_planes = v_.head(head).count;
-    for (int64_t plane = 0; plane < logit_planes; ++plane) through_logits(head, plane);
-    int64_t plane = 0;
-    for (; plane < std::min(logit_planes, value_planes); ++plane) add_to_bins<true, true>(head, plane);
-    for (; plane < logit_planes; ++plane) add_to_bins<true, false>(head, plane);
-    for (; plane < value_planes; ++plane) add_to_bins<false, true>(head, plane);
-  }
-
-  // In: logits and the gradients of the weights. Out: the weights after dropout and the gradients of the logits.
-  void through_softmax(int64_t head, float* weights, float* gradients) {
-    float* factors = problem_.keep_scale != 1.0 ? pairs_.fit(dropout_) : nullptr;
-    if (factors) pairs_.dropout_factors(problem_, head, factors);
+    float *weights = pairs_.fit(weights_), *gradients = pairs_.fit(gradients_);
+    float* kept = problem_.keep_scale != 1.0 ? pairs_.fit(kept_) : weights;  // The weights after dropout.
     const float *shifts = terms_.shift(head), *deltas = terms_.delta(head);
-    for (const PairRow row : pairs_.rows()) {
-      const Vec shift = Vec::all(*shifts++), delta = Vec::all(*deltas++);
-      for (int64_t p = row.at; p < row.at + row.count; p += kLanes) {
-        const Vec weight = exp(Vec::load(weights + p) - shift);
-        const Vec kept = factors ? Vec::load(factors + p) : Vec::all(1.0f);
-        (weight * (Vec::load(gradients + p) * kept - delta)).store(gradients + p);
-        (weight * kept).store(weights + p);
-      }
-    }
-  }
+    const auto of = [head](auto& planes, int64_t plane) { return planes.head(head).plane(plane); };
 
-  // One plane of the gradients of q and k. It reads the tables and `add_to_bins` writes theirs: both would not fit.
-  SF_NOINLINE void through_logits(int64_t head, int64_t plane) {
-    const auto at = [&](auto& planes) { return planes.head(head).plane(plane); };
-    const float *q_row = at(q_), *k = at(k_), *tables = at(tables_);
-    float *grad_q_row = at(grad_q_), *grad_k = at(grad_k_);
-    for (const PairRow row : pairs_.rows()) {
-      const float* grad_logits = grad_logits_.data() + row.at;
-      const Vec query = Vec::load(q_row);
-      Vec grad_query = Vec::load(grad_q_row);
-      for (int64_t p = 0; p < row.count; ++p) {
-        const Vec gradient = Vec::all(grad_logits[p]), key = Vec::load(row_of(k, row.key[p]));
-        float* grad_key = row_of(grad_k, row.key[p]);
-        grad_query = fma(gradient, key + look_up(tables + kQueryTable, row, p), grad_query);
-        fma(gradient, query + look_up(tables + kKeyTable, row, p), Vec::load(grad_key)).store(grad_key);
-      }
-      grad_query.store(grad_q_row);
-      q_row += kLanes, grad_q_row += kLanes;
-    }
-  }
-
-  // One plane of the gradients of the query and key tables, and of v and its table. With all three tables in one loop,
-  // successive pairs that share a bin are far enough apart not to wait for each other's stores.
-  template <bool kLogits, bool kValues>
-  SF_NOINLINE void add_to_bins(int64_t head, int64_t plane) {
-    const auto at = [&](auto& planes, bool used) { return used ? planes.head(head).plane(plane) : nullptr; };
-    const float *q = at(q_, kLogits), *k = at(k_, kLogits), *grad_out = at(grad_out_, kValues);
-    float *grad_v = at(grad_v_, kValues), *tables = at(grad_tables_, true);
-    const Vec zero = Vec::all(0.0f);
-    int64_t place = 0;
-    for (const PairRow row : pairs_.rows()) {
-      const float *weights = weights_.data() + row.at, *grad_logits = grad_logits_.data() + row.at;
-      const Vec query = kLogits ? Vec::load(q + place) : zero, upstream = kValues ? Vec::load(grad_out + place) : zero;
-      for (int64_t p = 0; p < row.count; ++p) {
-        const RowOffset j = row.key[p], x = row.bin(0, p), y = row.bin(1, p), z = row.bin(2, p);
-        const Vec gradient = Vec::all(grad_logits[p]), by_value = Vec::all(weights[p]) * upstream;
-        const Vec by_query = gradient * query, by_key = kLogits ? gradient * Vec::load(row_of(k, j)) : zero;
-        if constexpr (kValues) add_to(row_of(grad_v, j), by_value);
-        for (float* bin : {row_of(tables, x), row_of(tables, y), row_of(tables, z)}) {
-          if constexpr (kLogits) add_to(bin + kQueryTable, by_query), add_to(bin + kKeyTable, by_key);
-          if constexpr (kValues) add_to(bin + kValueTable, by_value);
-        }
-      }
-      place += kLanes;
+    compute_logits(problem_, pairs_, head, q_, k_, tables_, weights);
+    if (kept != weights) pairs_.dropout_factors(problem_, head, kept);
+    pairs_.for_vecs([=](int64_t i, int64_t at) SF_INLINE_LAMBDA {
+      const Vec weight = exp(Vec::load(weights + at) - Vec::all(shifts[i]));
+      if (kept != weights) (weight * Vec::load(kept + at)).store(kept + at);
+      weight.store(weights + at);
+    });
+    sum_planes(pairs_, v_.head(head).count, gradients, [&](int64_t p, float* out) {
+      through_values<kTables>(pairs_, kept, of(grad_out_, p), of(v_, p), of(grad_v_, p), of(tables_, p), out);
+    });
+    pairs_.for_vecs([=](int64_t i, int64_t at) SF_INLINE_LAMBDA {
+      const Vec from_weight = Vec::load(kept + at) * Vec::load(gradients + at);
+      (from_weight - Vec::load(weights + at) * Vec::all(deltas[i])).store(gradients + at);
+    });
+    if (sums_.bias) pairs_.add_bias_gradient(problem_, head, gradients, sums_.bias);
+    for (int64_t p = 0; p < q_.head(head).count; ++p) {
+      through_logits<kTables>(pairs_, gradients, of(q_, p), of(k_, p), of(grad_q_, p), of(grad_k_, p), of(tables_, p));
     }
   }
 
@@ -149,11 +156,11 @@ class BackwardWorker {
   SharedSums& sums_;
   int64_t worker_;
   Span heads_;
-  Tables tables_, grad_tables_;
+  Tables& tables_;
   Planes q_, k_, grad_q_, grad_k_, v_, grad_v_, grad_out_;
   PairList pairs_;
   QueryTerms terms_;
-  Aligned<float> weights_, grad_logits_, dropout_;
+  Aligned<float> weights_, gradients_, kept_;
 };
 
 void backward(const sf_attention& problem, const Upstream& upstream, const sf_attention_gradients& gradients,
@@ -167,19 +174,20 @@ void backward(const sf_attention& problem, const Upstream& upstream, const sf_at
                   {gradients.v, pattern.keys, &Tile::keys, tiles, schedule},
                   gradients.bias};
 
-  std::vector<std::unique_ptr<BackwardWorker>> workers(static_cast<size_t>(schedule.workers()));
+  std::vector<std::optional<Tables>> tables(static_cast<size_t>(schedule.workers()));
   parallel_for(schedule.workers(), 1, threads, [&](int64_t w, int64_t) {
-    workers[w] = std::make_unique<BackwardWorker>(problem, upstream, sums, w, schedule.heads_of(w));
-    DenseBackward dense(problem, upstream, sums, w, schedule.heads_of(w));
+    const Span heads = schedule.heads_of(w);
+    BackwardWorker worker(problem, upstream, sums, w, heads, tables[w].emplace(problem, heads));
+    DenseBackward dense(problem, upstream, sums, w, heads);
     for (int64_t t = schedule.tiles_of(w).begin; t < schedule.tiles_of(w).end; ++t) {
-      is_dense(problem, tiles[t]) ? dense.run(tiles[t]) : workers[w]->run(tiles[t]);
+      is_dense(problem, tiles[t]) ? dense.run(tiles[t]) : worker.run(tiles[t], after(tiles, t));
     }
     dense.finish();
   });
   for (RowSums* rows : {&sums.q, &sums.k, &sums.v}) rows->finish();
   parallel_workers(problem.num_bins ? schedule.head_parts : 1, [&](int64_t head_part) {
     for (int64_t w = head_part; w < schedule.workers(); w += schedule.head_parts) {
-      workers[w]->add_table_gradients(gradients.tables);
+      tables[w]->add_gradients_to(gradients.tables);
     }
   });
 }

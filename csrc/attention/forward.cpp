@@ -12,15 +12,18 @@ namespace {
 
 class ForwardWorker {
  public:
-  ForwardWorker(const sf_attention& problem, Tables& tables)
+  ForwardWorker(const sf_attention& problem, const sf_rows& out, Tables& tables)
       : problem_(problem),
+        out_(out),
         heads_{0, problem.pattern.num_heads},
         tables_(tables),
         q_(heads_, problem.q.width),
         k_(heads_, problem.k.width),
         v_(heads_, problem.v.width) {}
 
-  void run(const Tile& tile, RunningSoftmax& softmax) {
+  void run(const Tile& tile, const Tile& next, RunningSoftmax& softmax) {
+    pairs_.ahead.list(problem_, next, heads_, {&problem_.q, &out_}, {&problem_.k, &problem_.v},
+                      2 * heads_.size() * tile.queries.size());
     q_.gather(problem_.q, problem_.pattern.queries, tile.queries, static_cast<float>(problem_.scale));
     for_key_blocks(tile, heads_.size() * (problem_.k.width + problem_.v.width), [&](Span keys) {
       const auto load = [&] {
@@ -39,17 +42,19 @@ class ForwardWorker {
     if (problem_.keep_scale != 1.0) {
       float* factors = pairs_.fit(dropout_);
       pairs_.dropout_factors(problem_, head, factors);
-      for (const PairRow row : pairs_.rows()) {
-        for (int64_t p = row.at; p < row.at + row.count; p += kLanes) {
-          (Vec::load(weights + p) * Vec::load(factors + p)).store(weights + p);
-        }
-      }
+      pairs_.for_vecs([&](int64_t, int64_t at) {
+        (Vec::load(weights + at) * Vec::load(factors + at)).store(weights + at);
+      });
     }
     const auto add_values = problem_.num_bins ? sum_over_keys<true> : sum_over_keys<false>;
-    add_values(pairs_, weights, v_.head(head), tables_.head(head), softmax.values.head(head));
+    for (int64_t plane = 0; plane < v_.head(head).count; ++plane) {
+      const auto of = [&](auto& planes) { return planes.head(head).plane(plane); };
+      add_values(pairs_, weights, of(v_), of(tables_), of(softmax.values));
+    }
   }
 
   const sf_attention& problem_;
+  const sf_rows& out_;
   Span heads_;
   Tables& tables_;
   Planes q_, k_, v_;
@@ -91,20 +96,20 @@ void merge_partials(const sf_pattern& pattern, const std::vector<Tile>& tiles,
 void forward(const sf_attention& problem, const sf_rows& out, float* lse, int64_t threads) {
   const sf_pattern& pattern = problem.pattern;
   const std::vector<Tile> tiles = make_tiles(pattern);
-  Tables tables(problem, problem.tables, {0, pattern.num_heads});
+  Tables tables(problem, {0, pattern.num_heads});
   std::vector<std::unique_ptr<RunningSoftmax>> partials(tiles.size());
 
   // No sum crosses tiles here, so threads may take them as they come free.
   const std::vector<Span> runs = split_evenly(tiles, pattern.num_heads, 16 * threads);
   std::atomic<size_t> next_run{0};
   parallel_workers(std::min(threads, static_cast<int64_t>(runs.size())), [&](int64_t) {
-    ForwardWorker worker(problem, tables);
+    ForwardWorker worker(problem, out, tables);
     DenseForward dense(problem);
     RunningSoftmax softmax(pattern.num_heads, out.width);
     for (size_t run; (run = next_run++) < runs.size();) {
       for (int64_t t = runs[run].begin; t < runs[run].end; ++t) {
         softmax.reset(tiles[t].queries.size());
-        is_dense(problem, tiles[t]) ? dense.run(tiles[t], softmax) : worker.run(tiles[t], softmax);
+        is_dense(problem, tiles[t]) ? dense.run(tiles[t], softmax) : worker.run(tiles[t], after(tiles, t), softmax);
         if (tiles[t].has_all_keys()) {
           softmax.write(pattern.queries, tiles[t].queries, out, lse);
         } else {
@@ -122,7 +127,7 @@ void forward(const sf_attention& problem, const sf_rows& out, float* lse, int64_
 
 int sf_attention_forward(const sf_attention* problem, const sf_rows* out, float* lse, int64_t threads) {
   return sf::guarded([&] {
-    sf::require(problem->num_bins <= 1 << 22, "position tables may have at most 2^22 bins");
+    sf::require(problem->num_bins <= 1 << 20, "position tables may have at most 2^20 bins");
     sf::forward(*problem, *out, lse, threads);
   });
 }

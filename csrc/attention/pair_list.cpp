@@ -21,8 +21,10 @@ SF_INLINE uint32_t mix(uint32_t bits) {
 
 void PairList::list_all(const Tile& tile, Span keys) {
   const int64_t padded = round_to_lanes(keys.size());
-  all_keys_.assign(static_cast<size_t>(padded), 0);
-  for (int64_t j = 0; j < keys.size(); ++j) all_keys_[j] = static_cast<RowOffset>(j * kRowBytes);
+  while (static_cast<int64_t>(all_keys_.size()) < padded) {
+    all_keys_.push_back(static_cast<RowOffset>(all_keys_.size() * kRowBytes));
+  }
+  complete_ = true;
   rows_.resize(static_cast<size_t>(tile.queries.size()));
   capacity_ = rows_.size() * static_cast<size_t>(padded);
   for (int64_t i = 0; i < tile.queries.size(); ++i) {
@@ -36,6 +38,7 @@ bool PairList::list_visible(const sf_attention& problem, const Tile& tile, Span 
   if (problem.causal && !problem.query_rank) {
     const int64_t shift = tile.group_keys.end - tile.group_queries.end + tile.queries.begin - keys.begin;
     for (int64_t i = 0; i < tile.queries.size(); ++i) rows_[i].count = std::clamp<int64_t>(i + shift + 1, 0, keys.size());
+    complete_ = rows_.front().count == keys.size();
   }
   if (problem.mask || problem.query_rank) drop_hidden(problem, tile, keys, head);
   if (std::none_of(rows_.begin(), rows_.end(), [](const PairRow& row) { return row.count > 0; })) return false;
@@ -44,6 +47,7 @@ bool PairList::list_visible(const sf_attention& problem, const Tile& tile, Span 
 }
 
 void PairList::drop_hidden(const sf_attention& problem, const Tile& tile, Span keys, int64_t head) {
+  complete_ = false;
   grow(visible_keys_, capacity_ + kLanes);
   grow(visible_, static_cast<size_t>(keys.size()));
   const int64_t step = problem.mask_heads;
@@ -68,7 +72,6 @@ void PairList::drop_hidden(const sf_attention& problem, const Tile& tile, Span k
       kept[count] = static_cast<RowOffset>(j * kRowBytes);
       count += visible[j] != 0;
     }
-    std::fill_n(kept + count, 4, 0);
     row.key = kept;
     row.count = count;
     row.at = at;
@@ -80,8 +83,6 @@ void PairList::find_bins(const sf_attention& problem, const Tile& tile, Span key
   const Vec offset = Vec::all(static_cast<float>(problem.position_offset));
   const Vec inverse_step = Vec::all(static_cast<float>(problem.inverse_step));
   const Vec last_bin = Vec::all(static_cast<float>(problem.num_bins - 1));
-  const auto bins_per_axis = static_cast<RowOffset>(problem.num_bins);
-  grow(bins_, 3 * kAxisStride);
   for (int64_t j = 0; j < keys.size(); ++j) {
     const float* xyz = problem.key_xyz + 3 * row_at(problem.pattern.keys, keys.begin + j);
     for (int axis = 0; axis < 3; ++axis) key_xyz_[axis][j] = xyz[axis];
@@ -95,16 +96,14 @@ void PairList::find_bins(const sf_attention& problem, const Tile& tile, Span key
     }
     const auto& coordinates = filtered ? visible_xyz_ : key_xyz_;
     const float* query = problem.query_xyz + 3 * row_at(problem.pattern.queries, tile.queries.begin + i);
-    RowOffset* bins = bins_.data() + row.at;
+    RowOffset* bins = bins_->offsets + row.at;
     row.bins = bins;
+    const Vec origin[] = {Vec::all(query[0]), Vec::all(query[1]), Vec::all(query[2])};
     for (int64_t p = 0; p < count; p += kLanes) {
-      SF_UNROLL for (RowOffset axis = 0; axis < 3; ++axis) {
-        const Vec scaled = ((Vec::all(query[axis]) - Vec::load(coordinates[axis] + p)) + offset) * inverse_step;
-        int32_t bin[kLanes];
-        min(max(scaled, Vec::all(0.0f)), last_bin).store_int(bin);  // In this order NaN becomes 0.
-        for (int lane = 0; lane < kLanes; ++lane) {
-          bins[axis * kAxisStride + p + lane] = (bin[lane] + axis * bins_per_axis) * RowOffset{kTableRow * sizeof(float)};
-        }
+      SF_UNROLL for (int axis = 0; axis < 3; ++axis) {
+        const Vec scaled = ((origin[axis] - Vec::load(coordinates[axis] + p)) + offset) * inverse_step;
+        const Vec bin = min(max(scaled, Vec::all(0.0f)), last_bin);  // In this order NaN becomes 0.
+        bin.store_int(reinterpret_cast<int32_t*>(bins + axis * kAxisStride + p), kBin * sizeof(float));
       }
     }
   }

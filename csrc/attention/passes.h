@@ -7,98 +7,122 @@
 
 namespace sf {
 
-// The sum of a pair's three rows of a table.
-SF_INLINE Vec look_up(const float* table, const PairRow& row, int64_t p) {
-  const auto on = [&](int axis) SF_INLINE_LAMBDA { return Vec::load(row_of(table, row.bin(axis, p))); };
-  return on(0) + on(1) + on(2);
-}
+// A pair's three rows of one plane of the tables.
+struct PairBins {
+  float *x, *y, *z;
 
-// Writes sum(product(p)) for each of `count` pairs, and `filler` in the rest of the last Vec.
-template <class Product>
-SF_INLINE void sum_products(int64_t count, float filler, float* out, Product&& product) {
-  const auto four = [&](int64_t p) SF_INLINE_LAMBDA {
-    return fold_four(product(p), product(p + 1), product(p + 2), product(p + 3));
-  };
-  int64_t p = 0;
-  for (; p + kLanes <= count; p += kLanes) finish_sums(four(p), four(p + 4), four(p + 8), four(p + 12)).store(out + p);
-  const int64_t left = count - p;
-  if (left == 0) return;
-  const FourSums a = four(p), b = left > 4 ? four(p + 4) : a, c = left > 8 ? four(p + 8) : a;
-  const FourSums d = left > 12 ? four(p + 12) : a;
-  select(first_lanes(left), finish_sums(a, b, c, d), Vec::all(filler)).store(out + p);
-}
+  template <class Queries>
+  SF_INLINE PairBins(float* plane, const Queries& queries, int r, int64_t p)
+      : x(row_of(plane, queries.bin(r, p, 0))),
+        y(row_of(plane, queries.bin(r, p, 1)) + kAxis),
+        z(row_of(plane, queries.bin(r, p, 2)) + 2 * kAxis) {}
 
-// The products that `dot_pairs` sums: a_i . b_j, a_i . (b_j + Tv), or a_i . (b_j + Tq) + b_j . Tk.
-enum class Dot { kPlain, kValues, kLogits };
-
-template <Dot kKind>
-SF_NOINLINE void dot_pairs(const PairList& pairs, HeadPlanes a, HeadPlanes b, HeadPlanes tables, float filler, float* out) {
-  const float* a_row = a.data;
-  for (const PairRow row : pairs.rows()) {
-    const auto product = [&](Vec left, int64_t plane, int64_t p) SF_INLINE_LAMBDA {
-      const Vec right = Vec::load(row_of(b.plane(plane), row.key[p]));
-      const auto rows = [&](int table) SF_INLINE_LAMBDA { return look_up(tables.plane(plane) + table, row, p); };
-      if constexpr (kKind == Dot::kPlain) return left * right;
-      if constexpr (kKind == Dot::kValues) return left * (right + rows(kValueTable));
-      if constexpr (kKind == Dot::kLogits) return fma(right, rows(kKeyTable), left * (right + rows(kQueryTable)));
-    };
-    if (a.count == 1) {
-      const Vec left = Vec::load(a_row);
-      sum_products(row.count, filler, out + row.at, [&](int64_t p) SF_INLINE_LAMBDA { return product(left, 0, p); });
-    } else {
-      sum_products(row.count, filler, out + row.at, [&](int64_t p) SF_INLINE_LAMBDA {
-        Vec total = Vec::all(0.0f);
-        for (int64_t plane = 0; plane < a.count; ++plane) total += product(Vec::load(a_row + plane * a.stride), plane, p);
-        return total;
-      });
-    }
-    if (a.count) a_row += kLanes;
+  SF_INLINE Vec plus(int table, Vec value) const {
+    return value + Vec::load(x + table) + Vec::load(y + table) + Vec::load(z + table);
   }
-}
 
-// sums_i += sum over j of weights(i, j) (b_j + Tv(i, j)), where the value table is left out without kTable.
-template <bool kTable>
-void sum_over_keys(const PairList& pairs, const float* weights, HeadPlanes b, HeadPlanes table, HeadPlanes sums) {
-  for (int64_t plane = 0; plane < b.count; ++plane) {
-    const float *b_rows = b.plane(plane), *table_rows = kTable ? table.plane(plane) + kValueTable : nullptr;
-    float* sum_row = sums.plane(plane);
-    for (const PairRow row : pairs.rows()) {
-      const auto add = [&](Vec total, int64_t p) SF_INLINE_LAMBDA {
-        Vec value = Vec::load(row_of(b_rows, row.key[p]));
-        if constexpr (kTable) value += look_up(table_rows, row, p);
-        return fma(Vec::all(weights[row.at + p]), value, total);
-      };
-      Vec even = Vec::all(0.0f), odd = even;  // Two chains hide the latency of the sum.
-      int64_t p = 0;
-      for (; p + 2 <= row.count; p += 2) even = add(even, p), odd = add(odd, p + 1);
-      if (p < row.count) even = add(even, p);
-      add_to(sum_row, even + odd);
-      sum_row += kLanes;
-    }
+  SF_INLINE void add_gradient(int table, Vec value) const {
+    add_to(x + table + kGradient, value), add_to(y + table + kGradient, value), add_to(z + table + kGradient, value);
   }
-}
+};
 
-// sums_j += sum over i of weights(i, j) a_i.
-inline void sum_over_queries(const PairList& pairs, const float* weights, HeadPlanes a, HeadPlanes sums) {
-  for (int64_t plane = 0; plane < a.count; ++plane) {
-    const float* a_row = a.plane(plane);
-    float* sum_rows = sums.plane(plane);
-    for (const PairRow row : pairs.rows()) {
-      const Vec value = Vec::load(a_row);
-      for (int64_t p = 0; p < row.count; ++p) {
-        float* target = row_of(sum_rows, row.key[p]);
-        fma(Vec::all(weights[row.at + p]), value, Vec::load(target)).store(target);
+// One plane's share of a dot product for each pair. products(queries, their Vecs of `a`, p, terms) writes a Vec for
+// each query's pair p, whose lanes are summed here, four pairs at a time.
+template <class Products>
+SF_NOINLINE void dot_pairs(PairList& pairs, const float* a, float* out, Products products) {
+  pairs.for_queries<2>([&](const auto queries) SF_INLINE_LAMBDA {
+    constexpr int kSize = decltype(queries)::kSize, kKeys = 4 / kSize;
+    Vec left[kSize], terms[4];
+    SF_UNROLL for (int r = 0; r < kSize; ++r) left[r] = Vec::load(queries.in(a, r));
+    const auto visit = [&](int64_t p, int64_t keys) SF_INLINE_LAMBDA {
+      SF_UNROLL for (int j = 0; j < kKeys; ++j) {
+        if (j < keys) {
+          products(queries, left, p + j, terms + j * kSize);
+        } else {
+          SF_UNROLL for (int r = 0; r < kSize; ++r) terms[j * kSize + r] = Vec::all(0.0f);
+        }
       }
-      a_row += kLanes;
-    }
+      if constexpr (kSize == 1) {
+        write_to(out + queries.at(0, p), sums(terms[0], terms[1], terms[2], terms[3]));
+      } else {
+        float four[4];
+        write_to(four, sums(terms[0], terms[2], terms[1], terms[3]));
+        SF_UNROLL for (int r = 0; r < 2; ++r) std::memcpy(out + queries.at(r, p), four + 2 * r, 2 * sizeof(float));
+      }
+    };
+    int64_t p = 0;
+    for (; p + kKeys <= queries.row.count; p += kKeys) visit(p, kKeys);
+    if (p < queries.row.count) visit(p, queries.row.count - p);
+  });
+}
+
+// Calls dot(plane, buffer) for each plane and leaves the sum of the buffers in `out`.
+template <class Dot>
+void sum_planes(PairList& pairs, int64_t planes, float* out, Dot&& dot) {
+  if (planes == 0) return pairs.for_vecs([&](int64_t, int64_t at) { Vec::all(0.0f).store(out + at); });
+  dot(0, out);
+  for (int64_t plane = 1; plane < planes; ++plane) {
+    float* share = pairs.fit(pairs.spare);
+    dot(plane, share);
+    pairs.for_vecs([&](int64_t, int64_t at) { add_to(out + at, Vec::load(share + at)); });
   }
 }
 
-// The logits of one head, -inf in unused lanes. The forward and backward pass share this, so they agree to the bit.
-inline void compute_logits(const sf_attention& problem, const PairList& pairs, int64_t head, Planes& scaled_q, Planes& k,
+// q_i . k_j, and with kTables q_i . Tq + k_j . Tk too.
+template <bool kTables>
+void dot_logits(PairList& pairs, HeadPlanes q, HeadPlanes k, HeadPlanes tables, float* logits) {
+  sum_planes(pairs, q.count, logits, [&](int64_t plane, float* out) {
+    float *keys = k.plane(plane), *table = tables.plane(plane);
+    const auto products = [=](const auto& queries, const Vec* query, int64_t p, Vec* terms) SF_INLINE_LAMBDA {
+      const Vec key = Vec::load(row_of(keys, queries.key(p)));
+      SF_UNROLL for (int r = 0; r < queries.kSize; ++r) {
+        if constexpr (kTables) {
+          // Half of the work goes to the units that add, and half to those that multiply.
+          const PairBins bins(table, queries, r, p);
+          Vec total = query[r] * Vec::load(bins.x + kQueryTable);
+          total = fma(query[r], Vec::load(bins.y + kQueryTable), total);
+          total = fma(query[r], Vec::load(bins.z + kQueryTable), total);
+          terms[r] = fma(key, bins.plus(kKeyTable, query[r]), total);
+        } else {
+          terms[r] = query[r] * key;
+        }
+      }
+    };
+    dot_pairs(pairs, q.plane(plane), out, products);
+  });
+}
+
+// sums_i += sum over j of weights(i, j) (b_j + Tv(i, j)) in one plane; the value table is left out without kTable.
+template <bool kTable>
+SF_NOINLINE void sum_over_keys(PairList& pairs, const float* weights, const float* b, float* tables, float* sums) {
+  pairs.for_queries<kRegisterVecs >= 8 ? 4 : 2>([&](const auto queries) SF_INLINE_LAMBDA {
+    constexpr int kSize = decltype(queries)::kSize;
+    constexpr int kKeys = kSize == 1 ? 2 : 1;  // At least two chains hide the latency of the sum.
+    Vec totals[kSize * kKeys];
+    SF_UNROLL for (Vec& total : totals) total = Vec::all(0.0f);
+    const auto add = [&](int64_t p, Vec* total) SF_INLINE_LAMBDA {
+      const Vec shared = Vec::load(row_of(b, queries.key(p)));
+      SF_UNROLL for (int r = 0; r < kSize; ++r) {
+        Vec value = shared;
+        if constexpr (kTable) value = PairBins(tables, queries, r, p).plus(kValueTable, shared);
+        total[r] = fma(Vec::all(weights[queries.at(r, p)]), value, total[r]);
+      }
+    };
+    int64_t p = 0;
+    for (; p + kKeys <= queries.row.count; p += kKeys) {
+      SF_UNROLL for (int j = 0; j < kKeys; ++j) add(p + j, totals + j);
+    }
+    if (kKeys > 1 && p < queries.row.count) add(p, totals);
+    if constexpr (kSize == 1) totals[0] += totals[1];
+    SF_UNROLL for (int r = 0; r < kSize; ++r) add_to(queries.in(sums, r), totals[r]);
+  });
+}
+
+// The logits of one head. The forward and backward pass share this, so they agree to the bit.
+inline void compute_logits(const sf_attention& problem, PairList& pairs, int64_t head, Planes& scaled_q, Planes& k,
                            Tables& tables, float* logits) {
-  const auto dot = problem.num_bins ? dot_pairs<Dot::kLogits> : dot_pairs<Dot::kPlain>;
-  dot(pairs, scaled_q.head(head), k.head(head), tables.head(head), -kInfinity, logits);
+  const auto dot = problem.num_bins ? dot_logits<true> : dot_logits<false>;
+  dot(pairs, scaled_q.head(head), k.head(head), tables.head(head), logits);
   if (problem.bias) pairs.add_bias(problem, head, logits);
 }
 

@@ -19,6 +19,8 @@ class RowSums {
   // Adds scale * planes into the rows listed at `slots`. Workers may call this at the same time.
   void add(int64_t worker, Planes& planes, Span slots, float scale = 1.0f);
 
+  const sf_rows& target() const { return target_; }
+
   // Zeroes the rows that nobody wrote and adds what was set aside.
   void finish();
 

@@ -24,13 +24,18 @@ class RunningSoftmax {
     values.reset_to_zeros(queries);
   }
 
-  // Takes in a block's logits and turns them into its weights.
+  // Takes in a block's logits and turns them into its weights, with zeros in the rest of each query's last Vec.
   void absorb(const PairList& pairs, int64_t head, float* logits) {
-    const std::vector<PairRow>& rows = pairs.rows();
+    const PairRow* rows = pairs.rows().data();
     float *largest = this->largest(head), *total = this->total(head);
     for (int64_t i = 0; i < queries_; ++i) {
-      Vec top = Vec::all(largest[i]);
-      for (int64_t p = 0; p < rows[i].count; p += kLanes) top = max(Vec::load(logits + rows[i].at + p), top);
+      if (rows[i].count == 0) continue;
+      const int64_t whole = (rows[i].count - 1) / kLanes * kLanes;
+      float* row = logits + rows[i].at;
+      Vec top = select(first_lanes(rows[i].count - whole), Vec::load(row + whole), Vec::all(-kInfinity));
+      top.store(row + whole);
+      top = max(top, Vec::all(largest[i]));
+      for (int64_t p = 0; p < whole; p += kLanes) top = max(Vec::load(row + p), top);
       raise(head, i, sf::largest(top));
     }
     for (int64_t i = 0; i < queries_; ++i) {

@@ -17,6 +17,15 @@ void for_pair_values(const PairList& pairs, float* buffer, Value* tensor, int64_
   }
 }
 
+// sums_j += sum over i of weights(i, j) a_i, in one plane.
+void sum_over_queries(const PairList& pairs, const float* weights, const float* a, float* sums) {
+  for (const PairRow row : pairs.rows()) {
+    const Vec value = Vec::load(a);
+    for (int64_t p = 0; p < row.count; ++p) add_to(row_of(sums, row.key[p]), Vec::all(weights[row.at + p]) * value);
+    a += kLanes;
+  }
+}
+
 void pair_scores(const sf_pattern& pattern, const sf_rows& q, const sf_rows& k, float* scores, int64_t threads) {
   const std::vector<Tile> tiles = make_tiles(pattern);
   const int64_t heads = pattern.num_heads;
@@ -31,7 +40,7 @@ void pair_scores(const sf_pattern& pattern, const sf_rows& q, const sf_rows& k, 
         keys.gather(k, pattern.keys, slots);
         pairs.list_all(tiles[t], slots);
         for (int64_t head = 0; head < heads; ++head) {
-          dot_pairs<Dot::kPlain>(pairs, queries.head(head), keys.head(head), {}, 0.0f, pairs.fit(buffer));
+          dot_logits<false>(pairs, queries.head(head), keys.head(head), {}, pairs.fit(buffer));
           for_pair_values(pairs, buffer.data(), scores, head, heads, [](float dot, float& score) { score = dot; });
         }
       });
@@ -58,10 +67,9 @@ void pair_aggregate(const sf_pattern& pattern, const float* weights, const sf_ro
         float* block = pairs.fit(buffer);
         for (int64_t head = heads.begin; head < heads.end; ++head) {
           for_pair_values(pairs, block, weights, head, pattern.num_heads, [](float& to, float from) { to = from; });
-          if (to_keys) {
-            sum_over_queries(pairs, block, sources.head(head), targets.head(head));
-          } else {
-            sum_over_keys<false>(pairs, block, sources.head(head), {}, targets.head(head));
+          for (int64_t plane = 0; plane < sources.head(head).count; ++plane) {
+            float *from = sources.head(head).plane(plane), *to = targets.head(head).plane(plane);
+            to_keys ? sum_over_queries(pairs, block, from, to) : sum_over_keys<false>(pairs, block, from, nullptr, to);
           }
         }
         sums.add(worker, targets, target_slots);

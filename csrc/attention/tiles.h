@@ -34,6 +34,11 @@ inline int64_t row_at(const sf_lists& lists, int64_t slot) { return lists.index 
 // size alone. Throws if the pattern points outside its tensors, so that nothing after this needs to check.
 std::vector<Tile> make_tiles(const sf_pattern& pattern);
 
+// The tile after number t, or the last one.
+inline const Tile& after(const std::vector<Tile>& tiles, int64_t t) {
+  return tiles[std::min(static_cast<size_t>(t) + 1, tiles.size() - 1)];
+}
+
 // Up to `parts` consecutive runs of tiles that cost about the same; fewer where the work is too small to share.
 std::vector<Span> split_evenly(const std::vector<Tile>& tiles, int64_t heads, int64_t parts);
 

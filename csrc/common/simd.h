@@ -13,11 +13,13 @@
 #define SF_INLINE_LAMBDA
 #define SF_UNROLL
 #define SF_NOINLINE __declspec(noinline)
+#define SF_PREFETCH(address) static_cast<void>(address)
 #else
 #define SF_INLINE inline __attribute__((always_inline))
 #define SF_INLINE_LAMBDA __attribute__((always_inline))
 #define SF_UNROLL _Pragma("GCC unroll 16")
 #define SF_NOINLINE __attribute__((noinline))
+#define SF_PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #endif
 
 namespace sf {
@@ -33,10 +35,11 @@ using LaneMask = uint32_t;  // Bit i stands for lane i.
 #include "common/simd_four.h"
 
 // Each of these defines Vec, with:
-//   Vec::all(x), Vec::load(p), Vec::load(p, n) (zeros after n lanes), store(p), store(p, n), store_int(p) (truncates)
+//   Vec::all(x), Vec::load(p), Vec::load(p, n) (zeros after n lanes), store(p), store(p, n)
+//   store_int(p, factor = 1): each lane truncated, then multiplied
 //   + - * /, fma(a, b, c) = a * b + c, max(a, b) and min(a, b) (b where either is NaN), sum(v), largest(v)
 //   less(a, b) -> LaneMask, select(mask, a, b), low_bits_as_exponent(v) (each lane's bits << 23)
-//   finish_sums of four fold_four(a, b, c, d): the sums of sixteen Vecs, one in each lane
+//   sums(a, b, c, d) -> Four: the sum of each, in the same order of additions for all
 //   kRegisterVecs, the number of Vecs that the registers hold
 #if defined(__AVX512F__)
 #include "common/simd_avx512.h"

@@ -28,9 +28,10 @@ struct Vec {
     _mm256_maskstore_ps(p, first(n), low);
     if (n > 8) _mm256_maskstore_ps(p + 8, first(n - 8), high);
   }
-  SF_INLINE void store_int(int32_t* p) const {
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm256_cvttps_epi32(low));
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(p + 8), _mm256_cvttps_epi32(high));
+  SF_INLINE void store_int(int32_t* p, int32_t factor = 1) const {
+    const __m256i factors = _mm256_set1_epi32(factor);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm256_mullo_epi32(_mm256_cvttps_epi32(low), factors));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(p + 8), _mm256_mullo_epi32(_mm256_cvttps_epi32(high), factors));
   }
 };
 
@@ -79,26 +80,16 @@ SF_INLINE Vec low_bits_as_exponent(Vec v) {
 }
 
 // A transposing tree: each step halves the number of vectors and of partial sums per input.
-struct FourSums {
-  __m256 halves;
-};
-
 SF_INLINE __m256 fold_two(Vec a, Vec b) {
   const __m256 x = _mm256_add_ps(a.low, a.high), y = _mm256_add_ps(b.low, b.high);
   return _mm256_add_ps(_mm256_unpacklo_ps(x, y), _mm256_unpackhi_ps(x, y));
 }
 
-SF_INLINE FourSums fold_four(Vec a, Vec b, Vec c, Vec d) {
+SF_INLINE Four sums(Vec a, Vec b, Vec c, Vec d) {
   const __m256 ab = fold_two(a, b), cd = fold_two(c, d);
-  return {_mm256_add_ps(_mm256_shuffle_ps(ab, cd, 0x44), _mm256_shuffle_ps(ab, cd, 0xEE))};
-}
-
-SF_INLINE __m256 fold_halves(__m256 a, __m256 b) {
-  return _mm256_add_ps(_mm256_permute2f128_ps(a, b, 0x21), _mm256_blend_ps(a, b, 0xF0));
-}
-
-SF_INLINE Vec finish_sums(FourSums a, FourSums b, FourSums c, FourSums d) {
-  return {fold_halves(a.halves, b.halves), fold_halves(c.halves, d.halves)};
+  const __m256 halves = _mm256_add_ps(_mm256_shuffle_ps(ab, cd, 0x44), _mm256_shuffle_ps(ab, cd, 0xEE));
+  const __m128 four = _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1));
+  return read_as<Four>(&four);
 }
 
 }  // namespace sf

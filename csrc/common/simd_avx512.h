@@ -25,7 +25,9 @@ struct Vec {
   static SF_INLINE Vec load(const float* p, int64_t n) { return {_mm512_maskz_loadu_ps(first(n), p)}; }
   SF_INLINE void store(float* p) const { _mm512_storeu_ps(p, raw); }
   SF_INLINE void store(float* p, int64_t n) const { n >= 16 ? store(p) : _mm512_mask_storeu_ps(p, first(n), raw); }
-  SF_INLINE void store_int(int32_t* p) const { _mm512_storeu_si512(p, _mm512_cvttps_epi32(raw)); }
+  SF_INLINE void store_int(int32_t* p, int32_t factor = 1) const {
+    _mm512_storeu_si512(p, _mm512_mullo_epi32(_mm512_cvttps_epi32(raw), _mm512_set1_epi32(factor)));
+  }
 };
 
 SF_INLINE Vec operator+(Vec a, Vec b) { return {_mm512_add_ps(a.raw, b.raw)}; }
@@ -48,20 +50,13 @@ SF_INLINE Vec select(LaneMask mask, Vec a, Vec b) {
 }
 
 // A transposing tree: each step halves the number of vectors and of partial sums per input.
-using FourSums = Vec;
-
-SF_INLINE FourSums fold_four(Vec a, Vec b, Vec c, Vec d) {
+SF_INLINE Four sums(Vec a, Vec b, Vec c, Vec d) {
   const __m512 ab = _mm512_add_ps(_mm512_unpacklo_ps(a.raw, b.raw), _mm512_unpackhi_ps(a.raw, b.raw));
   const __m512 cd = _mm512_add_ps(_mm512_unpacklo_ps(c.raw, d.raw), _mm512_unpackhi_ps(c.raw, d.raw));
-  return {_mm512_add_ps(_mm512_shuffle_ps(ab, cd, 0x44), _mm512_shuffle_ps(ab, cd, 0xEE))};
-}
-
-SF_INLINE Vec fold_quarters(Vec a, Vec b) {
-  return {_mm512_add_ps(_mm512_shuffle_f32x4(a.raw, b.raw, 0x88), _mm512_shuffle_f32x4(a.raw, b.raw, 0xDD))};
-}
-
-SF_INLINE Vec finish_sums(FourSums a, FourSums b, FourSums c, FourSums d) {
-  return fold_quarters(fold_quarters(a, b), fold_quarters(c, d));
+  const __m512 quarters = _mm512_add_ps(_mm512_shuffle_ps(ab, cd, 0x44), _mm512_shuffle_ps(ab, cd, 0xEE));
+  const __m256 halves = _mm256_add_ps(_mm512_castps512_ps256(quarters), _mm512_extractf32x8_ps(quarters, 1));
+  const __m128 four = _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1));
+  return read_as<Four>(&four);
 }
 
 }  // namespace sf

@@ -48,8 +48,8 @@ struct Vec {
     store(padded);
     if (n > 0) std::memcpy(p, padded, static_cast<size_t>(n) * sizeof(float));
   }
-  SF_INLINE void store_int(int32_t* p) const {
-    write_to(p, truncate(a)), write_to(p + 4, truncate(b)), write_to(p + 8, truncate(c)), write_to(p + 12, truncate(d));
+  SF_INLINE void store_int(int32_t* p, int32_t factor = 1) const {
+    for (const Four four : {a, b, c, d}) write_to(p, truncate(four) * four_ints(factor)), p += 4;
   }
 };
 
@@ -81,13 +81,9 @@ SF_INLINE float largest(Vec v) {
 }
 
 // A transposing tree: each step halves the number of vectors and of partial sums per input.
-using FourSums = Four;
-
-SF_INLINE FourSums fold_four(Vec a, Vec b, Vec c, Vec d) {
+SF_INLINE Four sums(Vec a, Vec b, Vec c, Vec d) {
   return add_neighbours(add_neighbours(fold(a), fold(b)), add_neighbours(fold(c), fold(d)));
 }
-
-SF_INLINE Vec finish_sums(FourSums a, FourSums b, FourSums c, FourSums d) { return {a, b, c, d}; }
 
 SF_INLINE LaneMask less(Vec x, Vec y) {
   const auto bits = [](Four left, Four right, int first) { return (left < right) & lane_bits(first); };

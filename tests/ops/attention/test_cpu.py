@@ -124,3 +124,11 @@ def test_hidden_rows_may_hold_anything_where_matrix_products_would_run(name, gar
     clean = run_backend(call, "cpu", torch.device("cpu"))
     call.leaves[name][0] = garbage
     torch.testing.assert_close(run_backend(call, "cpu", torch.device("cpu")), clean)
+
+
+def test_more_bins_than_the_offsets_reach_are_refused():
+    x, xyz = torch.ones(1, 1, 1), torch.zeros(1, 3)
+    pattern = AttentionPattern.from_offsets(torch.tensor([0, 1]), torch.tensor([0, 1]))
+    position = RelativePosition(xyz, xyz, 1.0, 0.5, torch.zeros(2**20 + 1, 1, 1, 3))
+    with pytest.raises(ValueError, match=r"at most 2\^20 bins"):
+        sparse_attention(x, x, x, pattern, position, backend="cpu")
