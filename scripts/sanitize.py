@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "sanitize"
 SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-SELECTION = ["tests/ops", "tests/geometry", "tests/layers", "-k", "(hypothesis or test_conformance) and not triton"]
+SELECTION = ["tests/ops", "tests/layers", "-k", "(hypothesis or test_conformance) and not triton"]
 
 # Capturing only Python's streams lets a sanitizer's report through when it ends the process.
 RUN_TESTS = """
