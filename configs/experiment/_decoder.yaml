@@ -13,7 +13,6 @@ optimizer:
   weight_decay: 0.01
 
 schedule:
-  name: one_cycle
   warmup: 0.3
 
 validation:

@@ -1,6 +1,9 @@
 # @package _global_
 # What the published recipes of Point Transformer V3 and LitePT share. The authors merge two crops into one scene;
 # `mix` crops after merging.
+defaults:
+  - override /schedule: ptv3
+
 data:
   voxel_size: 0.02
   features: [colour, surface_normals]
@@ -26,12 +29,6 @@ optimizer:
   block_lr_scale: 0.1
   weight_decay: 0.05
   decay_all: true
-
-schedule:
-  name: one_cycle
-  warmup: 0.05
-  first: 0.1
-  last: 0.0001
 
 trainer:
   max_epochs: 100

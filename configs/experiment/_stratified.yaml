@@ -1,14 +1,12 @@
 # @package _global_
 # What the published recipes of the Stratified Transformer share (Lai et al., CVPR 2022).
+defaults:
+  - override /schedule: step
+
 optimizer:
   lr: 0.006
   block_lr_scale: 0.1
   decay_all: true
-
-schedule:
-  name: step
-  milestones: [0.6, 0.8]
-  gamma: 0.1
 
 trainer:
   max_epochs: 100

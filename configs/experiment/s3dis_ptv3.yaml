@@ -8,6 +8,8 @@ defaults:
 data:
   crop_points: 204800
   passes: 30
+  augment:
+    crop: {share: 0.6}
 
 validation:
   report: last  # the held-out area is the test set, so it must not choose the checkpoint

@@ -8,7 +8,7 @@ from stratformer.data.augment.pipeline import Augmentations
 from stratformer.data.points import Points
 from stratformer.errors import InputError
 
-NAMES = "mix thin stretch scale flip rotate terrain tilt elastic jitter colour_jitter colour_drop".split()  # noqa: SIM905
+NAMES = "mix thin crop stretch scale flip rotate terrain tilt elastic jitter colour_jitter colour_drop".split()  # noqa: SIM905
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ AUGMENTATIONS = {
     **{
         kind: f"stratformer.data.augment.transforms:{kind.title().replace('_', '')}"
         for kind in (
-            *("mix", "thin", "stretch", "scale", "flip", "rotate", "terrain", "tilt", "elastic", "jitter"),
+            *("mix", "thin", "crop", "stretch", "scale", "flip", "rotate", "terrain", "tilt", "elastic", "jitter"),
             *("auto_contrast", "colour_jitter", "colour_drop"),
         )
     },

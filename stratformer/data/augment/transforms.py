@@ -73,6 +73,17 @@ class Thin(Transform):
 
 
 @settings()
+class Crop(Transform):
+    """Keeps the `share` of the points that is nearest to the crop's centre, so that small scenes are cut too."""
+
+    share: Annotated[Positive, Field(le=1)] = 0.6
+
+    def apply(self, points: Points, rng: np.random.Generator, draw: Draw) -> Points:
+        distances = np.linalg.norm(points.xyz, axis=1)
+        return points.take(distances <= np.quantile(distances, self.share))
+
+
+@settings()
 class Stretch(Transform):
     """Scales heights alone, by a factor that is uniform on a log scale."""
 

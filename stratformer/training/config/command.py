@@ -24,7 +24,7 @@ from stratformer._yaml import escaped
 from stratformer.errors import InputError
 from stratformer.launch import launched
 from stratformer.settings import require
-from stratformer.training.config.experiments import read_experiment, yield_finetuning
+from stratformer.training.config.experiments import give_way, read_experiment
 from stratformer.training.config.mistakes import explain
 from stratformer.training.config.overrides import PATH_KEYS, literal_path, options, quoted, split_override
 from stratformer.training.run.console import console
@@ -36,6 +36,7 @@ Task = Callable[[dict[str, Any], list[str]], float | None]
 # A run writes its own config.yaml, and prints its own log.
 _NO_HYDRA_FILES = ("hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none")
 _HYDRAS_OWN_FOLDERS = ("outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}", "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}")
+_HIGHER_IS_BETTER = ("miou", "macc", "oa", "ap", "ap50", "ap25", "pq", "object_f1")
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException)
 
 
@@ -71,7 +72,11 @@ class Command:
         _find_modules_in(self.folders)
         config = self._load(RunMode.RUN)
         sweeping = config.hydra.mode == RunMode.MULTIRUN or {"hydra/launcher", "hydra/sweeper"} & self._given.keys()
-        require(not sweeping, "Hydra's launchers and sweepers run only with --multirun. Add it.")
+        hooked = config.hydra.callbacks or config.hydra.job.chdir or config.hydra.job.env_set
+        require(
+            not (sweeping or hooked),
+            "Hydra's launchers, sweepers, callbacks, job.chdir and job.env_set act only with --multirun. Add it.",
+        )
         outer = HydraConfig.instance().cfg
         try:
             folder = self._folder(config, "run")
@@ -95,10 +100,13 @@ class Command:
         name = f"{self.name if self.config_name == 'train' else self.config_name}-sweep"
         folder = self._folder(config, "sweep") or str(default_folder(name, config.get("resume", False)))
         overrides = [*self._overrides, f"hydra.sweep.dir={quoted(folder)}", "hydra.mode=MULTIRUN"]
-        # Optuna would look for the lowest score. Only one of the user's own can be an error.
-        has_direction = "direction" in config.hydra.sweeper and "hydra.sweeper.direction" not in self._given
-        if has_direction and not OmegaConf.select(config, "evaluation.metrics"):
-            overrides.append("hydra.sweeper.direction=maximize")
+        if "direction" in config.hydra.sweeper and "hydra.sweeper.direction" not in self._given:
+            score = OmegaConf.select(config, "validation.monitor") or config.get("monitor")
+            require(
+                score in (None, *_HIGHER_IS_BETTER),
+                f"Say which way {score} gets better: hydra.sweeper.direction=maximize or minimize.",
+            )
+            overrides.append("hydra.sweeper.direction=maximize")  # Optuna would look for the lowest
         try:
             with console():
                 self._hydra.multirun(self.config_name, partial(_run_job, task, self.folders), overrides)
@@ -147,8 +155,7 @@ class Command:
 
 
 def _resolved(config: DictConfig, folder: str | None, overrides: list[str]) -> dict[str, Any]:
-    if config.get("finetuning"):
-        yield_finetuning(config, dict(map(split_override, overrides)))
+    give_way(config, dict(map(split_override, overrides)))
     if "run_dir" in config:
         config.run_dir = folder and escaped(folder)
     return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))

@@ -1,7 +1,7 @@
 """Experiment files: a user's own, and the config.yaml that a run has left."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,19 +21,28 @@ CONFIG_VERSION = 2
 _OF_A_RUN = ("run_dir", "module", "data", "model", "logger")
 _GROUPS = ("data", "model", "logger", "optimizer", "schedule")
 _OF_ANY_OPTIMIZER = ("lr", "block_lr_scale", "weight_decay", "decay_all")
+_RIVALS = {
+    "optimizer.lr": "finetuning.lr_scale",
+    "schedule.warmup": "finetuning.warmup",
+    "trainer.max_epochs": "trainer.max_steps",
+    "validation.every_epochs": "validation.every_steps",
+}
 
 
 class LimitedFolder(FileConfigSource):
-    """A --config-dir, whose files are held to the same limits as an experiment file."""
+    """A --config-dir, whose files are held to the limits of an experiment file, and whose experiments count as one."""
 
     @staticmethod
     def scheme() -> str:
         return "limited"
 
     def load_config(self, config_path: str) -> ConfigResult:
-        if (path := Path(self.path, self._normalize_file_name(config_path))).is_file():
-            load_yaml(path)
-        return super().load_config(config_path)
+        path = Path(self.path, self._normalize_file_name(config_path))
+        content = load_yaml(path) if path.is_file() else None
+        result = super().load_config(config_path)
+        if config_path.startswith("experiment/") and isinstance(content, dict):
+            give_way(cast(DictConfig, result.config), flatten(content))
+        return result
 
 
 SourcesRegistry.instance().register(LimitedFolder)
@@ -49,17 +58,18 @@ def read_experiment(path: Path, overridden: Collection[str]) -> DictConfig:
             return _repeating(upgraded(content), overridden)
         with path.open("rb") as file:
             node = cast(DictConfig, OmegaConf.load(file))
-        yield_finetuning(node, flatten(content or {}))
+        give_way(node, flatten(content or {}))
         return node
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise InputError(f"The experiment file {path} is not valid YAML: {error}") from error
 
 
-def yield_finetuning(config: DictConfig, chosen: Collection[str]) -> None:
-    """Switch off the fine-tuning default for a rate or a warm-up that is among the keys that the user has `chosen`."""
-    for key, default in (("optimizer.lr", "finetuning.lr_scale"), ("schedule.warmup", "finetuning.warmup")):
-        if key in chosen and default not in chosen:
-            OmegaConf.update(config, default, None, force_add=True)
+def give_way(config: DictConfig, chosen: Mapping[str, Any]) -> None:
+    """Switch off the inherited settings that would overrule those that the user has `chosen`."""
+    for key, rival in _RIVALS.items():
+        is_on = config.get(rival.partition(".")[0], {}) is not None
+        if is_on and str(chosen.get(key)) not in ("None", "null", "-1") and rival not in chosen:
+            OmegaConf.update(config, rival, None, force_add=True)
 
 
 def upgraded(config: dict[str, Any]) -> dict[str, Any]:

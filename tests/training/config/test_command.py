@@ -80,3 +80,25 @@ def test_a_file_in_the_config_dir_is_held_to_the_limits(tmp_path):
     (tmp_path / "optimizer" / "vast.yaml").write_text("\n".join(rows))
     with pytest.raises(InputError, match=r"vast\.yaml expands to more than"):
         compose("train", ["experiment=demo", "optimizer=vast"], tmp_path)
+
+
+@pytest.mark.parametrize("experiment", ["s3dis", "scannet_ptv3", "s3dis_decoder"])
+def test_a_chosen_schedule_replaces_a_recipes(experiment):
+    schedule = compose("train", [f"experiment={experiment}", "schedule=cosine"])["schedule"]
+    assert schedule["name"] == "cosine" and "first" not in schedule
+
+
+def test_chosen_epochs_and_rates_are_not_overruled(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    own = "# @package _global_\ndefaults: [tabletop, _self_]\noptimizer: {lr: 0.1}\ntrainer: {max_epochs: 2}"
+    (tmp_path / "experiment/mine.yaml").write_text(own)
+    for overrides in (["experiment=mine"], ["experiment=tabletop", "optimizer.lr=0.1", "trainer.max_epochs=2"]):
+        config = compose("train", overrides, tmp_path)
+        assert config["trainer"]["max_steps"] is None and config["finetuning"] == {"lr_scale": None, "warmup": 0.3}
+    config = compose("train", ["experiment=tabletop", "validation.every_epochs=2", "trainer.max_epochs=null"])
+    assert config["validation"]["every_steps"] is None and config["trainer"]["max_steps"] == 7000
+
+
+def test_a_setting_of_hydras_that_a_single_run_would_ignore_is_refused():
+    with pytest.raises(InputError, match="only with --multirun"):
+        compose("train", ["experiment=demo", "hydra.job.chdir=true"])

@@ -61,3 +61,11 @@ def test_optuna_looks_for_the_highest_score(tmp_path, capsys):
     assert train(tmp_path, "--multirun", *SHORT, *search) == 0
     best = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())["best_value"]
     assert best == max(metrics(tmp_path / run)["miou"] for run in "01") and "maximize" in capsys.readouterr().err
+
+
+def test_a_search_is_told_which_way_a_score_of_ones_own_gets_better(tmp_path, capsys):
+    (tmp_path / "hydra/sweeper").mkdir(parents=True)
+    (tmp_path / "hydra/sweeper/search.yaml").write_text("direction: minimize")
+    search = ("--multirun", "--config-dir", str(tmp_path), "hydra/sweeper=search", "validation.monitor=mine")
+    assert train(tmp_path / "out", *search) == 2
+    assert "hydra.sweeper.direction=maximize or minimize" in capsys.readouterr().err
