@@ -51,12 +51,20 @@ class Slot:
     def build(self, description: Mapping[str, Any], /, *positional: Any, **given: Any) -> Any:
         """Call the part's class with what the framework gives it and the description's other entries."""
         target = self.locate(description)
-        signature = inspect.signature(target)
+        # A network without a constructor of its own seems to take anything.
+        bare = getattr(getattr(target, "__init__", None), "__qualname__", "") == "Module.__init__"
+        signature = inspect.Signature() if bare else inspect.signature(target)
         arguments = {key: value for key, value in description.items() if key not in (KIND, TARGET)} | given
         for key in (arguments.keys() & self.inherited.keys()) - signature.parameters.keys():
             if arguments[key] == self.inherited[key]:
                 del arguments[key]
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+            laid_over = sorted(arguments.keys() & self.inherited.keys() - signature.parameters.keys())
+            require(
+                not laid_over,
+                f"{target.__name__} does not take {', '.join(laid_over)}, which the config sets. Add the argument, or "
+                + " ".join(f"'~{self.section}.{key}'" for key in laid_over),
+            )
             reject_unknown(arguments.keys() - given.keys(), signature.parameters, self.section)
         try:
             signature.bind(*positional, **arguments)

@@ -26,7 +26,7 @@ model:
     max_keys: null  # in training, attend to a random subset: a cap per scene for each attended level, coarsest first
 
 instance_loss:
-  _target_: stratformer.losses.PanopticLoss  # or a loss of your own
+  _target_: stratformer.losses.PanopticLoss  # or your own, which is given the other loss as `semantic`
   assignment: seeds  # or hungarian, with costs under the weights below
   reduction: scene_mean  # a mean over scenes, or mask3d: the mask terms are summed over a device's batch
   class_weight: 2.0  # the queries' cross-entropy

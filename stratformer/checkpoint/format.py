@@ -25,6 +25,7 @@ from stratformer.checkpoint.shipped import locate_checkpoint
 from stratformer.data.classes import ClassMap
 from stratformer.data.preprocessing import Preprocessing
 from stratformer.data.sources import stored_description
+from stratformer.data.sources.files import numpy_allowed
 from stratformer.errors import InputError
 from stratformer.models.building import KINDS
 from stratformer.models.panoptic import PanopticSegmenter
@@ -146,7 +147,7 @@ def read_checkpoint_file(path: str | Path) -> dict[str, Any]:
 
 
 def write_checkpoint_file(path: str | Path, content: dict[str, Any]) -> None:
-    with atomic_path(path) as partial, partial.open("wb") as file:
+    with atomic_path(path, _require_readable) as partial, partial.open("wb") as file:
         try:
             torch.save(content, file)
         except RuntimeError as error:  # torch hides a full disk behind an error of its zip writer
@@ -175,13 +176,23 @@ def naming(path: str | Path) -> Iterator[None]:
         raise InputError(f"{path} is damaged or was edited: {error!r}. Use another copy of it.") from error
 
 
+def _require_readable(written: Path) -> None:
+    with numpy_allowed():
+        names = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(written))
+    require(
+        not names,
+        f"The checkpoint would hold a pickled {names}, so it could never be loaded. Keep only tensors, numbers, "
+        "text, lists and dicts in the state_dict() of your optimiser, schedule or callback.",
+    )
+
+
 def _read_weights_only(path: Path) -> Any:
     if path.is_dir():
         found = [*sorted(path.glob("*.ckpt")), *sorted(path.glob("checkpoints/*.ckpt"))]
         raise InputError(f"{path} is a folder. Give a checkpoint file" + (f", such as {found[0]}." if found else "."))
     if not path.exists():
         raise InputError(f"The checkpoint {path} does not exist. Training writes RUN_DIR/checkpoints/best.ckpt.")
-    with open(path, "rb") as file:
+    with open(path, "rb") as file, numpy_allowed():  # A schedule that calls np.cos leaves NumPy rates in the state.
         try:
             with zipfile.ZipFile(file) as archive:  # torch writes the checksums, but never reads them
                 if damaged := archive.testzip():

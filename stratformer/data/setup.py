@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import MISSING, fields, replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -49,8 +50,6 @@ class DataSetup:
         self._sampling.balanced_classes(self.classes)  # raises on an unknown name
         self._augmentations = Augmentations(config.get("augment"))
         self._surveys: dict[str, dict[Scene, Survey]] = {}
-        self.batch_points = self._sampling.batch_points
-        self.crop_points = min(self._sampling.crop_points, self.batch_points)
 
     def prepare(self, seed: int) -> TrainingSet:
         """Checks every row of every file and prepares the training scenes. All ranks may call it at once."""
@@ -122,7 +121,9 @@ class DataSetup:
         kept = [feature.identity() for feature in preprocessing.parts if feature.stored or feature.has("fit")]
         stored = preprocessing.to_dict() | {"features": [part for at, part in enumerate(kept) if part not in kept[:at]]}
         stored = {key: value for key, value in stored.items() if key != "weights" and (key, value) not in _AS_AT_FIRST}
-        source = [dataset, code_hash(type(self.dataset))] if dataset.get(TARGET) else dataset.get("kind")
+        source = dataset.get("kind")
+        if dataset.get(TARGET):  # Scenes that name no files may still come from the root.
+            source = [dataset, code_hash(type(self.dataset)), str(Path(str(self.config.get("root") or "/")).resolve())]
         settings = [stored, source, self.classes.codes, self.classes.ignore, self.classes.things]
         recoded = [self.classes.to_dict()["recode"], self.classes.names] if self.classes.recode else []
         return open_cache(scenes, settings + recoded, self.config.get("cache_dir"))

@@ -5,18 +5,27 @@ minimise under "loss". One that knows its own denominators also has `counts(batc
 batches of a step as a third argument.
 """
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from stratformer.losses.panoptic import PanopticLoss
+from stratformer.losses.semantic import SemanticLoss
 from stratformer.settings import reject_unknown, require
 from stratformer.slots import Slot
 from stratformer.structures.batch import PointBatch
 
-_INHERITED = {"class_weights": None, "label_smoothing": 0.0, "lovasz_weight": 0.0}
-_LOSSES = Slot("loss", {"semantic": "stratformer.losses:SemanticLoss"}, "semantic", _INHERITED)
-_INSTANCE_LOSSES = Slot("instance_loss", {"panoptic": "stratformer.losses:PanopticLoss"}, "panoptic")
+
+def _slot(section: str, kind: str, built_in: type) -> Slot:
+    """A config lays a user's loss over the built-in one's settings."""
+    defaults = {name: each.default for name, each in inspect.signature(built_in).parameters.items()}
+    defaults.pop("semantic", None)
+    return Slot(section, {kind: f"{built_in.__module__}:{built_in.__name__}"}, kind, defaults)
+
+
+_LOSSES, _INSTANCE_LOSSES = _slot("loss", "semantic", SemanticLoss), _slot("instance_loss", "panoptic", PanopticLoss)
 
 
 def build_loss(
@@ -42,19 +51,24 @@ class _MeanOverPoints(nn.Module):
         return {"labelled_points": (batch.labels >= 0).sum().float()}
 
     def forward(self, output: Any, batch: PointBatch, totals: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        result = self.loss(output, batch)
-        terms = result if isinstance(result, Mapping) else {"loss": result}
-        require(
-            isinstance(terms.get("loss"), Tensor) and all(term.ndim == 0 for term in terms.values()),
-            f'The loss {type(self.loss).__name__} must return a scalar tensor, or a dict of them with a "loss".',
-        )
+        terms = self.loss(output, batch)
         share = self.counts(batch)["labelled_points"] / totals["labelled_points"].clamp_min(1)
         return {name: share * term.where(share > 0, 0) for name, term in terms.items()}  # a mean of nothing is NaN
 
 
 def _with_counts(loss: nn.Module) -> nn.Module:
     require(isinstance(loss, nn.Module), f"The loss {type(loss).__name__} must be a torch.nn.Module.")
+    loss.register_forward_hook(_named_terms)
     return loss if hasattr(loss, "counts") else _MeanOverPoints(loss)
+
+
+def _named_terms(loss: nn.Module, _arguments: Any, result: Any) -> dict[str, Tensor]:
+    terms = dict(result) if isinstance(result, Mapping) else {"loss": result}
+    require(
+        "loss" in terms and all(isinstance(term, Tensor) and term.ndim == 0 for term in terms.values()),
+        f'The loss {type(loss).__name__} must return a scalar tensor, or a dict of them with a "loss".',
+    )
+    return terms
 
 
 def _class_weights(weights: Any, names: Sequence[str]) -> list[Any]:

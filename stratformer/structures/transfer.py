@@ -29,7 +29,9 @@ class Transferable:
                 return getattr(value, "_make", type(value))(map(visit, value))
             if isinstance(value, dict):
                 return {key: visit(item) for key, item in value.items()}
-            return move(value) if hasattr(value, "pin_memory") else value
+            if hasattr(value, "pin_memory"):
+                return move(value)
+            return Transferable._map(value, move) if is_dataclass(type(value)) and hasattr(value, "__dict__") else value
 
         moved = object.__new__(type(self))
         vars(moved).update({name: visit(value) for name, value in vars(self).items()})

@@ -49,14 +49,23 @@ def load_pretrained(target: Checkpoint, path: str, allow_import: bool = False) -
         require_consent([{TARGET: name} for name in needed if name not in consented], allow_import)
         classes, preprocessing = ClassMap.from_dict(source["classes"]), Preprocessing.from_dict(source["preprocessing"])
         class_rows = _class_rows(target, classes)
+    # A strip has a hash of its own, by which the run's check of its val scans cannot know it.
+    strip, held_out = (dataset.get("val_strip") or 0 for dataset in (target.dataset, source["dataset"]))
+    require(
+        strip <= held_out or set(target.trained_on).isdisjoint(source["trained_on"]),
+        f"{path} or one of its ancestors was trained on points that data.dataset.val_strip={strip} would validate "
+        "on, so their score is no held-out one. Validate on other scans.",
+    )
     ours, theirs = target.model.state_dict(), source["weights"]
     changed = _changed_data(content, preprocessing, target)
-    other_input = _reading_the_input(target) if any(text.startswith("data.features=") for text in changed) else []
+    features = next((text for text in changed if text.startswith("data.features=")), None)
+    other_input = _reading_the_input(target) if features else []
     require(
         not (other_input and target.model.is_frozen),
-        f"A frozen backbone needs the features that {path} was trained on. Set {' '.join(changed)}",
+        f"A frozen backbone needs the features that {path} was trained on. Set '{features}'",
     )
     built_with = _backbone_overrides(path, source["model"]["arguments"]["backbone"], target)
+    decoders = [arguments.get("decoder") for arguments in (source["model"]["arguments"], target.model.arguments)]
 
     new: list[str] = []
     partly: list[str] = []
@@ -93,6 +102,7 @@ def load_pretrained(target: Checkpoint, path: str, allow_import: bool = False) -
         "newly initialised, as the input features differ": _abridged(other_input),
         "not used": _abridged([name for name in theirs if name not in ours]),
         "the source had": built_with,
+        "its decoder had": all(decoders) and " ".join(_differences("model.decoder", *decoders)),
     }
     for finding, names in findings.items():
         if names:

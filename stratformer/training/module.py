@@ -77,7 +77,7 @@ class SegmentationModule(LightningModule):
     def configure_optimizers(self) -> Any:
         # A fused optimiser unscales float16 gradients inside its step, too late to check and clip them.
         fused = self.device.type in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
-        optimizer, schedule = build_optimisation(self.model, self.criterion, self.settings, self.total_steps, fused)
+        optimizer, schedule = build_optimisation(self.model, self, self.settings, self.total_steps, fused)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def training_step(self, batches: list[PointBatch], batch_idx: int) -> Tensor:
@@ -140,8 +140,9 @@ class SegmentationModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(self.checkpoint.to_dict())
-        weights = checkpoint["stratformer"]["weights"]  # a callback may have put averaged ones into the state dict
-        weights.update({name: checkpoint["state_dict"][f"model.{name}"] for name in weights})
+        state = checkpoint["state_dict"].items()  # into which a callback may have put averaged or pruned weights
+        weights = {name.removeprefix("model."): tensor for name, tensor in state if name.startswith("model.")}
+        checkpoint["stratformer"]["weights"] = weights
 
     def _seed(self) -> None:
         """Make the random state a function of (seed, step, rank), so that resuming has none to restore."""

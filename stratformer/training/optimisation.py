@@ -18,18 +18,18 @@ _INHERITED = {"betas": [0.9, 0.999], "name": "one_cycle", "warmup": 0.1, "milest
 _OPTIMIZERS = Slot("optimizer", {"adamw": "torch.optim:AdamW", "sgd": "torch.optim:SGD"}, "adamw", _INHERITED)
 _SCHEDULES = Slot("schedule", {"builtin": f"{__name__}:Schedule"}, "builtin", _INHERITED)
 _MOMENTUM_SWING = 0.5  # of 1 - beta1: 0.95 to 0.85 around 0.9
-
+_MILESTONES, _GAMMA, _FIRST, _LAST = (0.6, 0.8), 0.1, 1 / 25, 1 / 25 / 1e4
 _LONGEST_WARMUP = 1 / 3  # of the run, so that a warm-up given in steps leaves room in a shortened one
 
 
 def build_optimisation(
-    model: SemanticSegmenter, criterion: nn.Module, settings: Settings, total_steps: int, fused: bool
+    model: SemanticSegmenter, others: nn.Module, settings: Settings, total_steps: int, fused: bool
 ) -> tuple[Optimizer, LRScheduler]:
-    """The optimiser over the model's and the loss's parameters, and the schedule to advance after each of its steps."""
+    """The optimiser over the parameters of the model and of `others`, and the schedule to advance after each step."""
     section = without(GroupSettings, settings.config["optimizer"])
     if fused and section.get("_target_") is None and section.get("kind", "adamw") == "adamw":
         section.setdefault("fused", True)
-    groups = _parameter_groups(model, criterion, settings.groups)
+    groups = _parameter_groups(model, others, settings.groups)
     optimizer = _build(_OPTIMIZERS, section, groups, lr=settings.groups.lr)
     schedule = _build(_SCHEDULES, settings.config["schedule"], optimizer, total_steps=total_steps)
     require(
@@ -40,21 +40,22 @@ def build_optimisation(
     return optimizer, schedule
 
 
-def _parameter_groups(model: SemanticSegmenter, criterion: nn.Module, settings: GroupSettings) -> list[dict[str, Any]]:
-    """By whether they lie in the backbone's blocks and whether they decay. The loss's come last and never decay."""
+def _parameter_groups(model: SemanticSegmenter, others: nn.Module, settings: GroupSettings) -> list[dict[str, Any]]:
+    """By whether they lie in the backbone's blocks and whether they decay. The others come last and never decay."""
     in_blocks, undecayed = model.block_parameters(), model.undecayed_parameters()
     groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             groups.setdefault((name in in_blocks, settings.decay_all or name not in undecayed), []).append(parameter)
-    of_the_loss = (False, False), [parameter for parameter in criterion.parameters() if parameter.requires_grad]
+    placed = set(model.parameters())
+    rest = [parameter for parameter in others.parameters() if parameter.requires_grad and parameter not in placed]
     return [
         {
             "params": parameters,
             "lr": settings.lr * (settings.block_lr_scale if in_block else 1),
             "weight_decay": settings.weight_decay if decays else 0.0,
         }
-        for (in_block, decays), parameters in (*sorted(groups.items()), of_the_loss)
+        for (in_block, decays), parameters in (*sorted(groups.items()), ((False, False), rest))
         if parameters
     ]
 
@@ -85,11 +86,16 @@ class Schedule(LRScheduler):
         total_steps: int,
         name: Literal["one_cycle", "cosine", "step"] = "one_cycle",
         warmup: NonNegative = 0.1,
-        milestones: tuple[Fraction, ...] = (0.6, 0.8),
-        gamma: Positive = 0.1,
-        first: Fraction = 1 / 25,
-        last: Fraction = 1 / 25 / 1e4,
+        milestones: tuple[Fraction, ...] = _MILESTONES,
+        gamma: Positive = _GAMMA,
+        first: Fraction = _FIRST,
+        last: Fraction = _LAST,
     ) -> None:
+        require(
+            (name == "step" or (milestones, gamma) == (_MILESTONES, _GAMMA))
+            and (name == "one_cycle" or (first, last) == (_FIRST, _LAST)),
+            f"The schedule is {name}, but milestones and gamma need schedule=step, and first and last one_cycle.",
+        )
         self.first, self.last = first, last
         self.total_steps, self.name, self.milestones, self.gamma = total_steps, name, milestones, gamma
         self.warmup = min(warmup, _LONGEST_WARMUP * total_steps) if warmup >= 1 else warmup * total_steps

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from stratformer.errors import InputError
 from stratformer.training.optimisation import Schedule
 from tests.training.runs import SEMANTIC, Crash, Watch, load, same_weights, train, with_callback
 
@@ -114,3 +115,9 @@ def test_trained_weights_get_a_gentler_rate_unless_one_is_chosen(tmp_path):
     ):
         assert train(tmp_path / str(number), *run, override) == 0
         assert Watch.steps[0]["lr"] == pytest.approx(peak)
+
+
+@pytest.mark.parametrize("settings", [{"gamma": 0.5}, {"name": "cosine", "first": 0.5}])
+def test_a_setting_of_another_schedule_is_refused(settings):
+    with pytest.raises(InputError, match="need schedule=step"):
+        Schedule(adam(), 10, **settings)

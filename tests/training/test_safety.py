@@ -147,3 +147,15 @@ def test_one_class_is_refused_for_a_semantic_model_and_trains_a_panoptic_one(tmp
     assert "one class" in capsys.readouterr().err
     assert train(tmp_path, *one) == 0
     assert metrics(tmp_path)["object_f1"] is not None
+
+
+def test_a_strip_of_a_scan_that_the_parent_trained_on_is_never_validated_as_held_out(rooms, parent, tmp_path, capsys):
+    run = [*SEMANTIC, f"data.root={rooms}", "data.dataset.val_strip=0.2", "trainer.max_steps=1"]
+    run += ["data.dataset.kind=folder", "data.classes=[floor,wall,table,crate,ball]", "data.instance_field=null"]
+    run += [f"data.dataset.{key}=null" for key in ("train_rooms", "held_out_rooms", "density")]
+    assert train(tmp_path / "leak", *run, f"init_from={parent}/checkpoints/last.ckpt") == 2
+    assert "no held-out one" in capsys.readouterr().err
+    assert train(tmp_path / "both", *run, "data.dataset.splits={val:[val]}") == 2
+    assert "both make a val split" in capsys.readouterr().err
+    assert train(tmp_path / "strip", *run) == 0
+    assert train(tmp_path / "same", *run, f"init_from={tmp_path}/strip/checkpoints/last.ckpt") == 0

@@ -69,7 +69,7 @@ def expand(ranges: str) -> tuple[int, ...]:
 
 def load_torch_file(path: Path) -> Any:
     """Load what `torch.save` wrote, on the CPU. Tensors, NumPy numbers and plain containers are all it may hold."""
-    with open(path, "rb") as file, _ALLOW_LIST_LOCK, torch.serialization.safe_globals(_numpy_globals()):
+    with open(path, "rb") as file, numpy_allowed():
         try:
             return torch.load(file, map_location="cpu", weights_only=True)
         except MemoryError:
@@ -83,13 +83,16 @@ def load_torch_file(path: Path) -> Any:
             raise InputError(f"{path} is not a torch file of tensors, arrays and numbers, or is cut short.") from error
 
 
-def _numpy_globals() -> list[Any]:
-    """What pickles of numeric arrays and scalars name, under NumPy 1 and 2. Arrays of objects stay refused."""
+@contextmanager
+def numpy_allowed() -> Iterator[None]:
+    """Let weights-only loading build numeric arrays and scalars of NumPy 1 and 2. Arrays of objects stay refused."""
     builders = {"_reconstruct": np.zeros(0).__reduce__()[0], "scalar": np.float64().__reduce__()[0]}
     named = [
         (builder, f"numpy.{core}.multiarray.{name}") for name, builder in builders.items() for core in ("core", "_core")
     ]
-    return [*named, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
+    types: list[Any] = [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
+    with _ALLOW_LIST_LOCK, torch.serialization.safe_globals([*named, *types]):
+        yield
 
 
 def make_cloud(source: Path, xyz: np.ndarray, colour: np.ndarray | None, **fields: np.ndarray | None) -> PointCloud:

@@ -76,6 +76,8 @@ class FolderDataset(SceneDataset):
     def settled(self) -> Mapping[str, Any]:
         """Lists the files of folds, which shift when scans are added, and of patterns, which cannot be hashed."""
         root = self._existing_root()
+        listed_too = self._val_strip and "val" in self._splits  # Only `evaluate` may put other scans in its place.
+        require(not listed_too, "data.dataset.splits.val and val_strip both make a val split. Set one to null.")
         splits = {split: list(listed) for split, listed in self._splits.items()}
         for split in dict.fromkeys(["train", "val", *splits]):
             parts = [part for entry in splits.get(split, ()) for part in PurePath(entry).parts]

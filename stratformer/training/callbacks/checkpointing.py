@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class BestCheckpoint(ModelCheckpoint):
-    """Keeps best.ckpt. Of equal scores the later wins, and the weights that a run starts from may be the best."""
+    """Keeps best.ckpt. Of equal or undefined scores the later wins, and the starting weights may be the best."""
 
     def __init__(self, folder: RunFolder, score: str, higher_is_better: bool) -> None:
         super().__init__(
@@ -34,7 +34,9 @@ class BestCheckpoint(ModelCheckpoint):
         self.improved = False
 
     def check_monitor_top_k(self, trainer: Trainer, current: Tensor | None = None) -> bool:
-        self.improved = super().check_monitor_top_k(trainer, current) or bool(current == self.best_model_score)
+        best = self.best_model_score  # infinite while the score is undefined
+        tied = best is not None and bool(current == best or best.isinf())
+        self.improved = super().check_monitor_top_k(trainer, current) or tied
         return self.improved
 
 

@@ -43,7 +43,7 @@ class Progress(Callback):
         if step == self._first_step:  # it starts workers and may compile, so the estimate leaves it out
             self._started = self._last_line = now
             return
-        interval = max(self.total_steps // _LINES_PER_RUN, trainer.log_every_n_steps)  # type: ignore[attr-defined]
+        interval = max(self.total_steps // _LINES_PER_RUN, trainer.log_every_n_steps, 1)  # type: ignore[attr-defined]
         if step % interval == 0 or now - self._last_line > _MOST_SECONDS_BETWEEN_LINES:
             self._last_line = now
             left = (now - self._started) / (step - self._first_step) * (self.total_steps - step)

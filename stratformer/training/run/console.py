@@ -10,7 +10,7 @@ PACKAGE_LOG = logging.getLogger("stratformer")
 
 _OURS = ("stratformer", "hydra._internal.core_plugins", "hydra_plugins")
 _LEVELS = {"lightning.pytorch": logging.WARNING, "lightning.fabric": logging.WARNING}
-_LEVELS |= dict.fromkeys((*_OURS, "lightning.pytorch.profilers"), logging.INFO)
+_LEVELS |= dict.fromkeys((*_OURS, "lightning.pytorch.profilers", "lightning.pytorch.callbacks"), logging.INFO)
 
 # Advice from Lightning and torch that does not apply to this loop.
 _IGNORED_WARNINGS = (

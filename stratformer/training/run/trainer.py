@@ -35,6 +35,7 @@ _REFUSED_ARGUMENTS = {
 _REFUSED_CALLBACKS = {
     callbacks.StochasticWeightAveraging: "WeightAveraging or EMAWeightAveraging, whose weights are validated and saved",
     callbacks.GradientAccumulationScheduler: "trainer.accumulate_grad_batches",
+    callbacks.BackboneFinetuning: "+model.freeze=backbone, and then init_from= in a second run",
     callbacks.BatchSizeFinder: "data.batch_points",
     callbacks.LearningRateFinder: "--multirun over optimizer.lr",
     callbacks.OnExceptionCheckpoint: "checkpoint_every_minutes and resume=true",
@@ -129,6 +130,11 @@ def build_callbacks(config: Config, checkpoints: Path) -> list[Callback]:
         built.append(
             build_plugin({k: v for k, v in section.items() if v is not None or k not in defaults}, key, **defaults)
         )
+    require(
+        not any(isinstance(one, callbacks.WeightAveraging) for one in built)
+        or not any(getattr(one, "save_weights_only", False) for one in built),
+        "With save_weights_only, Lightning leaves out the averaged weights. Use `stratformer export` instead.",
+    )
     return built
 
 
