@@ -52,7 +52,8 @@ def normalise(x: Tensor, norm: Any, gelu: bool = False, residual: Tensor | None 
     """residual + GELU(norm(x)) for an `nn.LayerNorm` or `nn.BatchNorm1d`. It is fused in inference alone."""
     weight, bias, by_row = norm.weight, norm.bias, isinstance(norm, nn.LayerNorm)
     if torch.is_grad_enabled() or norm.training or not _fuses((x, weight, bias, residual)):
-        y = F.gelu(norm(x)) if gelu else norm(x)
+        # Untransposed, GELU goes to oneDNN, which compiles and keeps a kernel for each new number of rows.
+        y = F.gelu(norm(x).T).T if gelu else norm(x)
         return y if residual is None else residual + y
     if not by_row:
         weight = weight * (norm.running_var + norm.eps).rsqrt()
