@@ -99,6 +99,17 @@ def test_units_come_from_wkt_or_geotiff_keys(tmp_path, crs, units):
     assert read_cloud(path).units == (units and pytest.approx(units))
 
 
+def test_a_projection_without_a_code_is_read_from_its_keys(tmp_path):
+    short = {1024: 1, 2048: 4326, 3072: 32767, 3074: 32767, 3075: 1, 3076: 9001}
+    doubles = {3080: 15, 3081: 0, 3082: 500_000, 3083: 0, 3092: 0.9996}
+    entries = [(1, 1, 0, 11), *((key, 0, 1, value) for key, value in short.items())]
+    entries += [(key, 34736, 1, index) for index, key in enumerate(doubles)]
+    arrays = {34735: np.array(entries, "<u2"), 34736: np.array([*doubles.values()], "<f8")}
+    records = [laspy.VLR("LASF_Projection", number, "", array.tobytes()) for number, array in arrays.items()]
+    crs = read_cloud(las_file(tmp_path / "a.las", vlrs=records)).crs
+    assert pyproj.Transformer.from_crs(crs, 32633).transform(4e5, 5e6) == pytest.approx((4e5, 5e6))
+
+
 def test_legacy_counts_and_record_ids_are_read_and_kept(tmp_path):
     only_legacy = {107: struct.pack("<I", 4), 247: bytes(8), 377: b"Soci\xe9t\xe9_16_chars"}
     source = las_file(tmp_path / "a.las", vlrs=[laspy.VLR("id", 1, "", b"data")], point_format=1, patch=only_legacy)

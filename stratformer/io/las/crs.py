@@ -1,5 +1,8 @@
 """The coordinate reference system of a LAS file, from its WKT or its GeoTIFF keys."""
 
+import struct
+import warnings
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -44,6 +47,8 @@ def _from_keys(directory: bytes, doubles: bytes) -> Any:
     keys = {key: value for key, place, _, value in entries if place == 0}
     keys |= {key: numbers[value] for key, place, _, value in entries if place == _DOUBLES[1] and value < len(numbers)}
     horizontal = _horizontal(keys)
+    if horizontal is not None and horizontal.is_engineering:
+        horizontal = _spelled_out(entries, numbers, horizontal)
     if horizontal is None or len(horizontal.axis_info) > 2:
         return horizontal
     vertical, unit = _registered(keys.get(_VERTICAL)), _unit(keys.get(_VERTICAL_UNIT))
@@ -65,8 +70,32 @@ def _horizontal(keys: dict[int, Any]) -> Any:
         return geodetic if geodetic is not None and geodetic.is_geocentric else parse_crs(4978)
     if model == _GEOGRAPHIC_MODEL or (model is None and unit is None and geodetic is not None):
         return geodetic or parse_crs("+proj=longlat +ellps=GRS80 +type=crs")
-    # Of a projection that is spelled out in keys, only the unit is taken.
     return unit and _in_unit(parse_crs(f'LOCAL_CS["{_UNREGISTERED}",UNIT["metre",1]]'), unit)
+
+
+def _spelled_out(entries: list[list[int]], numbers: list[float], local: Any) -> Any:
+    """A projection that has no code, as GDAL reads it from a GeoTIFF with these keys; or else the `local` grid."""
+    import rasterio
+
+    by_key = {entry[0]: entry for entry in entries if entry[1] in (0, _DOUBLES[1])}
+    kept = [by_key[key] for key in range(_MODEL, _VERTICAL) if key in by_key]
+    directory, doubles = np.array([[1, 1, 0, len(kept)], *kept], "<u2"), np.array([*numbers, 0, 0], "<f8")
+    # One pixel, whose value is the first byte after the header. Each tag has a type, a count, and a value or offset.
+    tags = [(256, 4, 1, 1), (257, 4, 1, 1), (258, 3, 1, 8), (262, 3, 1, 1), (273, 4, 1, 8), (279, 4, 1, 1)]
+    tags += [(_KEYS[1], 3, directory.size, 8), (_DOUBLES[1], 12, doubles.size, 8 + directory.nbytes)]
+    data = directory.tobytes() + doubles.tobytes()
+    tiff = struct.pack("<2sHI", b"II", 42, 8 + len(data)) + data + struct.pack("<H", len(tags))
+    tiff += b"".join(struct.pack("<HHII", *tag) for tag in tags) + bytes(4)
+    with suppress(InputError, rasterio.errors.RasterioError, rasterio.errors.CRSError), warnings.catch_warnings():
+        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+        with rasterio.MemoryFile(tiff) as file, file.open(driver="GTiff") as image:
+            crs = parse_crs(image.crs.to_wkt()) if image.crs else local
+        factors = [each.axis_info[0].unit_conversion_factor for each in (crs, local)]
+        if crs.is_projected and np.isclose(factors[0], factors[1], 1e-9, 0):
+            description = crs.to_json_dict()
+            description.get("source_crs", description)["name"] = _UNREGISTERED
+            return parse_crs(description)
+    return local
 
 
 def _registered(code: Any) -> Any:
