@@ -167,8 +167,8 @@ class Comparison:
         timing = "Time is that of this evaluation, reading included. A name opens its report."
         return [
             Table("Checkpoints", timing, ["", "Checkpoint", "Protocol", "\u00b5s per point"], listed, "text"),
-            Table("Scores", _INTERVALS, columns, scores),
-            Table("Differences from #0", f"Paired by scene. {_INTERVALS}", ["", *columns[2:]], gains),
+            Table("Scores", _INTERVALS, columns, scores, "intervals"),
+            Table("Differences from #0", f"Paired by scene. {_INTERVALS}", ["", *columns[2:]], gains, "intervals"),
             Table(
                 "Runs that differ only by seed",
                 "Mean \u00b1 standard deviation, then the difference from the first group, which allows for both luck "

@@ -49,7 +49,7 @@ def write_report(
     paths = checkpoint if isinstance(checkpoint, list) else [checkpoint]
     write_tables(
         path,
-        f"Evaluation on {metrics['split']}" if metrics.get("split") else "Evaluation",
+        f"Evaluation on {metrics['split']}" if metrics.get("split") not in (None, "all") else "Evaluation",
         filter(None, [" \u00b7 ".join(sizes), *paths, " ".join(details.get("overrides", ()))]),
         findings(details, class_names),
         [

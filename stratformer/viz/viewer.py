@@ -14,7 +14,7 @@ from stratformer.errors import InputError
 from stratformer.io import CloudReader, PointCloud, open_cloud
 from stratformer.io.reader import MemoryReader
 from stratformer.io.sampling import sample_points
-from stratformer.structures.cloud import Units
+from stratformer.structures.cloud import Units, field_key
 from stratformer.structures.conventions import INSTANCE_FIELDS, LABEL_FIELDS
 from stratformer.viz.colourings import Colouring, colourings, ramp
 from stratformer.viz.page import asset, data_script, encoded, scripts, write_page
@@ -72,7 +72,15 @@ def scene_of(
     centre, matrix, height = _frame(cloud.xyz, np.array(up, np.float64), cloud.units)
     truth = _field(cloud, label_field, LABEL_FIELDS), _field(cloud, instance_field, INSTANCE_FIELDS)
     replaced = {choice.name for choice in extra}
-    choices = [choice for choice in (*colourings(cloud, classes, *truth), height) if choice.name not in replaced]
+    choices = [*colourings(cloud, classes, *truth), height]
+    if "classification_predicted" in (reader.note or "") and field_key(truth[0] or "") == "classification":
+        # `predict` wrote it, so it is no truth, and would show the model as flawless.
+        choices = [
+            replace(choice, name="Classification", subject="class in the file") if choice.name == "Label" else choice
+            for choice in choices
+        ]
+        replaced.add("Error")
+    choices = [choice for choice in choices if choice.name not in replaced]
     choices += [replace(choice, values=choice.values[rows]) for choice in extra]
     in_degrees = cloud.units is not None and cloud.units.kind == "geographic"
     return {

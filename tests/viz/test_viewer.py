@@ -55,6 +55,15 @@ def view(labelled):
     return labelled.with_name("page.html")
 
 
+def test_a_predicted_classification_is_no_truth(tmp_path):
+    write_cloud(tmp_path / "a.las", cloud().select(slice(1, 300)).with_xyz(np.random.default_rng(0).random((299, 3))))
+    assert (
+        main(["predict", "airborne", str(tmp_path / "a.las"), "-o", str(tmp_path / "b.las"), "--classification"]) == 0
+    )
+    names = {choice["name"] for choice in scene_of(tmp_path / "b.las", label_field="classification")["colourings"]}
+    assert "Classification" in names and not names & {"Label", "Error"}
+
+
 def colour_by(page, name):
     page.locator("#colourings").get_by_text(name, exact=True).dispatch_event("click")
 
