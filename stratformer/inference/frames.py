@@ -20,6 +20,8 @@ def cloud_from_arrays(points: Any, fields: Mapping[str, Any]) -> tuple[PointClou
         points: coordinates [N, 3] or [H, W, 3], or records [N] or [H, W] with x, y, z and any other fields.
         fields: further arrays, which start with the same axes.
     """
+    if np.ma.isMaskedArray(points) and not points.dtype.names:
+        points = np.ma.filled(points.astype(np.float64), np.nan)
     xyz, arrays = _to_array(points), {}
     if xyz.dtype.names:
         columns = Fields({name: _to_array(xyz[name]) for name in xyz.dtype.names if xyz[name].dtype.kind in "biuf"})

@@ -70,6 +70,7 @@ class LabelledCopy:
         self._reader, self._destination, self._classes, self._options = reader, destination, classes, options
         self._counts, self._doubt = np.zeros(len(classes) + 1, np.int64), 0.0
         self._low, self._high = np.full(3, np.inf), np.full(3, -np.inf)
+        self._object_scores: np.ndarray | None = None
 
     def write(self, votes: SceneVotes, panoptic: bool, before_replace: Callable[[Path], object]) -> None:
         options = self._options
@@ -81,6 +82,7 @@ class LabelledCopy:
             fields = {"pred_label": self._classes.decode(result.labels).astype(np.int32), "pred_score": result.scores}
             if result.instances is not None:
                 fields["pred_instance"] = result.instances.astype(np.int32)
+                self._object_scores = result.object_scores
             if colours is not None:
                 shades = np.zeros((len(chunk), 3), np.uint8) if result.features is None else colours(result.features)
                 fields |= dict(zip(_COLOUR_FIELDS, shades.T, strict=True))
@@ -99,7 +101,8 @@ class LabelledCopy:
         bounds = [self._low.tolist(), self._high.tolist()] if sum(counts) else None
         class_points = dict(zip(self._classes.names, counts, strict=True))
         doubt = self._doubt / max(sum(counts), 1)
-        return FileSummary(unlabelled + sum(counts), unlabelled, class_points, doubt, bounds, lenders)
+        objects = [] if self._object_scores is None else self._object_scores.tolist()
+        return FileSummary(unlabelled + sum(counts), unlabelled, class_points, doubt, bounds, lenders, objects)
 
     def _take_note(self, xyz: np.ndarray, labels: np.ndarray, scores: np.ndarray) -> None:
         labelled = labels >= 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from scipy.spatial import cKDTree
@@ -89,11 +90,11 @@ def find_margin(name: str, own: Ground, chunks: Iterable[Points], reach: float) 
     return None if step is None else Margin(name, Points.concatenate(near), count == other.counts.sum(), step)
 
 
-def without_rivals(own: Ground, margins: list[Margin]) -> list[Margin]:
-    """Of neighbours on the same ground as each other, such as two epochs, only the one that fits best."""
+def without_rivals(own: Ground, margins: list[Margin], folder: Path) -> list[Margin]:
+    """Of neighbours on the same ground, such as two epochs, only the one in the scene's `folder` or that fits best."""
     taken: set[tuple[float, ...]] = set()
-    kept = []
-    for margin in sorted(margins, key=lambda margin: margin.step):
+    kept, folder = [], folder.resolve()
+    for margin in sorted(margins, key=lambda margin: (Path(margin.name).parent.resolve() != folder, margin.step)):
         cells = set(map(tuple, own.cells(margin.points.xyz[own.columns(margin.points.xyz)[0]]).tolist()))
         if len(cells & taken) <= _SAME_GROUND * len(cells):
             taken |= cells

@@ -80,14 +80,15 @@ class Neighbours:
                     margins.append(find_margin(str(path), ground, self._read(path, columns), scene.reach))
             except (InputError, OSError) as error:  # One bad file must not fail all of its neighbours.
                 warnings.warn(f"No margin is borrowed from {path}. {error}", stacklevel=1)
-        chosen = without_rivals(ground, [margin for margin in margins if margin])
+        chosen = without_rivals(ground, [margin for margin in margins if margin], Path(scene.name).parent)
         boxes = np.stack([(scene.low, scene.high), *(self._extents[Path(margin.name)][1] for margin in chosen)])
         # What a network says of a point depends on its whole tile. Files that all touch each other can agree on the
         # tiles of the uncut scan, if each sees it all. In a larger survey, only the corners pay for that.
         gap = (boxes[:, 0].max(axis=0) - boxes[:, 1].min(axis=0))[:2].max()
         wholly = len(boxes) <= 4 and gap <= TOUCHING_CELLS * ground.cell
         far = _FARTHEST_CELLS * self.cell  # A stray beyond that would cost float64 its precision.
-        scene.widen(*_union(list(boxes)).clip(scene.low - far, scene.high + far), wholly=wholly)
+        low, high = _union(list(boxes)).clip(scene.low - far, scene.high + far)
+        scene.widen(low, high, wholly)
         for margin in chosen:
             again = (ground.around(points, np.inf) for points in self._read(Path(margin.name), columns))
             for points in again if wholly and not margin.is_whole else [margin.points]:

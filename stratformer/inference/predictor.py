@@ -108,8 +108,7 @@ class Predictor:
             points: an array is coordinates [N, 3] or [H, W, 3], or records with x, y, z and other fields.
             probabilities, features: return these too.
         """
-        if misplaced := [name for name in fields if name in _SETTINGS and np.size(fields[name]) <= 3]:
-            raise InputError(f"{misplaced[0]} is a setting, not a field: Predictor(checkpoint, {misplaced[0]}=...).")
+        _refuse_settings(fields)
         require(np.ndim(probabilities) == np.ndim(features) == 0, "probabilities and features are True or False.")
         if isinstance(points, (str, os.PathLike, PointCloud)) and fields:
             raise InputError(f"The fields {', '.join(fields)} can only be given with an array of coordinates.")
@@ -150,6 +149,7 @@ class Predictor:
             before_replace: gets the finished file under its hidden name, and may raise to discard it.
             options: those of `FileOptions`, such as `columns` and `classification`.
         """
+        _refuse_settings(options)
         source, destination, wanted = Path(source), Path(destination), FileOptions(**options)
         require(not isinstance(adjacent, (str, os.PathLike)), "adjacent is a list of files, not one path.")
         check_destination(source, destination, overwrite, overwrite_input)
@@ -223,6 +223,12 @@ class Predictor:
             objects = object_records(xyz, result.instances, label, np.append(result.object_scores, 0)[result.instances])
         shaped = {name: array.reshape(*shape, *array.shape[1:]) for name, array in rows.items() if array is not None}
         return Prediction(**shaped, objects=objects)
+
+
+def _refuse_settings(keywords: dict[str, Any]) -> None:
+    """A field may have a setting's name, but holds more values."""
+    if misplaced := [name for name in keywords if name in _SETTINGS and np.size(keywords[name]) <= 3]:
+        raise InputError(f"{misplaced[0]} is a setting of the constructor: Predictor(checkpoint, {misplaced[0]}=...).")
 
 
 def points_bar(title: str | None, total: int, shown: bool, unit: str = " points") -> tqdm[Any]:

@@ -42,6 +42,7 @@ class FileSummary:
         doubt: the mean of 1 - `pred_score` over the labelled points.
         bounds: the least and the greatest corner of those, in the file's own coordinates. None if there are none.
         lenders: the files from which a margin was borrowed.
+        object_scores: the score of each `pred_instance`.
     """
 
     num_points: int
@@ -50,6 +51,7 @@ class FileSummary:
     doubt: float
     bounds: list[list[float]] | None
     lenders: list[str]
+    object_scores: list[float]
 
 
 def object_records(xyz: np.ndarray, instance: np.ndarray, label: np.ndarray, score: np.ndarray) -> np.ndarray:

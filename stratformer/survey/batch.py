@@ -134,7 +134,7 @@ def predict_files(
         if products:
             failed = {outcome.source for outcome in outcomes if outcome.state == "failed"}
             labelled = [job for job in share if job.source not in failed]
-            for outcome in deliver(workers, request, labelled, len(outputs) + len(problems), progress):
+            for outcome in deliver(workers, request, labelled, refusals, len(outputs) + len(problems), progress):
                 outcomes[:] = [other for other in outcomes if other.source != outcome.source]
                 announce(outcome)
     return outcomes

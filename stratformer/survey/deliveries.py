@@ -21,13 +21,13 @@ from stratformer.launch import launched
 from stratformer.settings import require, settings
 from stratformer.survey.jobs import Job, Outcome, Request, check_replaceable, failure
 from stratformer.survey.products import Products
-from stratformer.survey.records import HIDDEN, Fingerprint, Record, load, located, store
+from stratformer.survey.records import Fingerprint, ObjectScores, Record, hidden, load, located, relative, store
 from stratformer.survey.workers import Workers
 
 
 @dataclass(frozen=True)
 class _Delivery:
-    """`wanted` is what the record's `products` will be."""
+    """`wanted` is what the record's `products` will be, beside the names of the files."""
 
     job: Job
     neighbours: list[Path]
@@ -67,27 +67,31 @@ def check_products(request: Request, predictor: Predictor, jobs: Sequence[Job]) 
         _check_table(request, table)
 
 
-def deliver(workers: Workers, request: Request, jobs: list[Job], total: int, shown: bool) -> Iterator[Outcome]:
+def deliver(
+    workers: Workers, request: Request, jobs: list[Job], refused: list[Outcome], total: int, shown: bool
+) -> Iterator[Outcome]:
     """Make the products of this rank's labelled files that are not up to date, and yield the failures.
 
     Args:
+        refused: outputs that are left alone. One that people have corrected is still a neighbour of the others.
         total: the number of inputs of all ranks, the failed ones included.
     """
     outputs = dict(_of_all_ranks([(os.path.realpath(job.source), job.output) for job in jobs]))
+    own = set(outputs.values())
+    for outcome in refused:
+        if outcome.output and Record.of(outcome.output).recipe == request.recipe and outcome.output.is_file():
+            outputs[os.path.realpath(outcome.source)] = outcome.output
     records = {output: Record.of(output) for output in outputs.values()}
     labels = {output: digest([r.input and r.input.sha256, r.recipe, r.neighbours]) for output, r in records.items()}
     left, done = [], []
     for job in jobs:
-        record, files = records[job.output], request.products.files(job.output)
-        lenders = (located(name, job.output.parent) for name in (record.summary.lenders if record.summary else ()))
-        neighbours = [outputs[real] for real in map(os.path.realpath, lenders) if real in outputs]
-        wanted = {
-            "settings": described(request.products),
-            "labels": digest([labels[output] for output in (job.output, *neighbours)]),
-            "files": [path.name for path in files],
-        }
-        needed = [*files, *([_part_of(job.output)] if request.products.objects else [])]
-        if record.products == wanted and all(map(os.path.exists, needed)) and not any(map(record.why_not_ours, files)):
+        record, folder = records[job.output], job.output.parent
+        neighbours = [outputs[real] for real in map(os.path.realpath, _lenders(job, record)) if real in outputs]
+        seen = {relative(output, folder): labels[output] for output in (job.output, *neighbours)}
+        wanted, made = {"settings": described(request.products), "labels": digest(seen)}, dict(record.products or {})
+        files = [folder / name for name in made.pop("files", ())]
+        needed = [*files, *([hidden(job.output, ".objects")] if request.products.objects else [])]
+        if made == wanted and all(map(os.path.exists, needed)) and not any(map(record.why_not_ours, files)):
             done.append(job.output)
         else:
             left.append(_Delivery(job, neighbours, wanted))
@@ -101,8 +105,16 @@ def deliver(workers: Workers, request: Request, jobs: list[Job], total: int, sho
     done = _of_all_ranks(done)
     if (table := request.products.objects) and done and launched().rank == 0:
         if len(done) < total:
-            warnings.warn(f"{table} lacks the objects of the files that failed.", stacklevel=1)
-        _write_table(request, table, sorted(done))
+            warnings.warn(f"{table} is not up to date for the files that failed.", stacklevel=1)
+        _write_table(request, table, {*done, *_listed_before(request, table, own)})
+
+
+def _lenders(job: Job, record: Record) -> list[Path]:
+    """By their content, since inputs or outputs may have moved. Early records have only their names."""
+    if record.lenders is not None:
+        return [path for path, content in job.neighbours.items() if content in record.lenders]
+    names = {Path(name).name for name in record.summary.lenders} if record.summary else set()
+    return [path for path in job.neighbours if path.name in names]
 
 
 def _of_all_ranks(items: list[Any]) -> list[Any]:
@@ -125,8 +137,9 @@ def _make(request: Request, predictor: Predictor, delivery: _Delivery, report: P
             replace(before, files=before.files | {path.name: None for path in stamps}, products=None).save(output)
 
         try:
-            for raster in request.products.files(output):
+            for raster in (rasters := request.products.files(output)):
                 claim(raster)
+            objects = load(ObjectScores, hidden(output, ".scores"))
             part = request.products.make(
                 output,
                 delivery.neighbours,
@@ -135,34 +148,44 @@ def _make(request: Request, predictor: Predictor, delivery: _Delivery, report: P
                 checkpoint.is_panoptic,
                 "classification" if request.options.only_unclassified else "pred_label",
                 before_replace=lambda _: claim(output),
+                object_scores=objects.scores if objects else (),
             )
             if request.products.objects:
-                store(_part_of(output), _Objects(part))
+                store(hidden(output, ".objects"), _Objects(part))
         finally:
             written = [path for path, stamp in stamps.items() if path.exists() and stamp_of(path) != stamp]
             after = replace(before, files=before.files | {path.name: Fingerprint.of(path) for path in written})
             replace(after, products=None).save(output)
-        replace(after, products=delivery.wanted, error=None).save(output)
+        made = delivery.wanted | {"files": [path.name for path in rasters if path.exists()]}
+        replace(after, products=made, error=None).save(output)
     except Exception as error:
         return failure(job, error)
     return None
 
 
-def _part_of(output: Path) -> Path:
-    return output.parent / HIDDEN / f"{output.name}.objects.json"
+def _listed_before(request: Request, table: Path, own: set[Path]) -> Iterator[Path]:
+    """The outputs of earlier calls whose rows stay in the table, such as those whose inputs have been archived."""
+    earlier, ours = Record.of(table).products or {}, set(map(os.path.realpath, own))
+    for name, listed in zip(earlier.get("outputs", ()), earlier.get("parts", ()), strict=False):
+        output = located(name, table.parent)
+        is_kept = request.skip_finished and table.exists() and output.exists() and os.path.realpath(output) not in ours
+        if is_kept and digest(Record.of(output).products) == listed:
+            yield output
 
 
 def _check_table(request: Request, table: Path) -> None:
     check_output(table, request.overwrite or (request.skip_finished and not Record.of(table).why_not_ours(table)))
 
 
-def _write_table(request: Request, table: Path, outputs: list[Path]) -> None:
+def _write_table(request: Request, table: Path, outputs: set[Path]) -> None:
     parts = {}
-    for output in outputs:
-        if (stored := load(_Objects, _part_of(output))) is None:
-            raise InputError(f"{_part_of(output)} is damaged. Delete it, and go on with --skip-finished.")
+    for output in sorted(outputs):
+        if (stored := load(_Objects, path := hidden(output, ".objects"))) is None:
+            raise InputError(f"{path} is damaged. Delete it, and go on with --skip-finished.")
         parts[output] = stored.part
     _check_table(request, table)
     request.products.write_objects(parts)
-    listed = [digest(Record.of(output).products) for output in outputs]
-    Record({table.name: Fingerprint.of(table)}, products={"parts": listed}).save(table)
+    listed = {relative(output, table.parent): digest(Record.of(output).products) for output in parts}
+    Record({table.name: Fingerprint.of(table)}, products={"outputs": [*listed], "parts": [*listed.values()]}).save(
+        table
+    )

@@ -17,7 +17,7 @@ from stratformer.inference.labelled_copy import FileOptions, is_same_file
 from stratformer.inference.predictor import Predictor, Progress
 from stratformer.survey.footprints import Place
 from stratformer.survey.products import Products
-from stratformer.survey.records import Fingerprint, Record, Summary, identity, relative
+from stratformer.survey.records import Fingerprint, ObjectScores, Record, Summary, hidden, identity, relative, store
 
 
 @dataclass(frozen=True)
@@ -176,6 +176,8 @@ def _write_output(request: Request, predictor: Predictor, job: Job, report: Prog
     stamp = stamp_of(output)
     ours = replace(written[0], stamp=stamp if stamp[:2] == written[0].stamp[:2] else ())
     files = Record.of(output).files | {output.name: ours}
-    neighbours = sorted(job.neighbours.values())
-    Record(files, **origin, recipe=request.recipe, neighbours=neighbours, summary=summary).save(output)
+    if result.object_scores:
+        store(hidden(output, ".scores"), ObjectScores(result.object_scores))
+    neighbours, lent = sorted(job.neighbours.values()), sorted(job.neighbours[Path(name)] for name in result.lenders)
+    Record(files, **origin, recipe=request.recipe, neighbours=neighbours, lenders=lent, summary=summary).save(output)
     return summary

@@ -68,7 +68,7 @@ class Record:
         files: by name, the output and its products as we left them. None while one is being replaced.
         source, input: the input's path and content. Where it was overwritten, that is its content before.
         recipe: the model's hash, and every option that can change the output.
-        neighbours: the sorted hashes of the files that could lend a margin.
+        neighbours, lenders: the sorted hashes of the files that could lend a margin, and of those that did.
         products: the settings that the products were made with, and a hash of the labels that they were made from.
             Of a table: a hash of this entry of each output that it lists.
         run: tells a worker that it repeats the work of one that died before it could answer.
@@ -84,14 +84,15 @@ class Record:
     products: dict[str, Any] | None = None
     run: str | None = None
     error: str | None = None
+    lenders: list[str] | None = None
 
     @classmethod
     def of(cls, output: Path) -> Record:
         """An empty one if there is none."""
-        return load(cls, output.parent / HIDDEN / f"{output.name}.json") or cls()
+        return load(cls, hidden(output)) or cls()
 
     def save(self, output: Path) -> None:
-        store(output.parent / HIDDEN / f"{output.name}.json", self)
+        store(hidden(output), self)
 
     def why_not_ours(self, path: Path) -> str | None:
         """Why a file must not be replaced unasked. None if it is as we left it, or does not exist."""
@@ -110,6 +111,18 @@ class Record:
         if source.exists() and not source.samefile(output) and not self.input.matches(source):
             return "its input has changed"
         return "its neighbours have changed" if sorted(neighbours) != self.neighbours else None
+
+
+@settings()
+class ObjectScores:
+    """The score of each `pred_instance` of an output. They are many, so they are kept apart from its record."""
+
+    scores: list[float]
+
+
+def hidden(output: Path, part: str = "") -> Path:
+    """Where an output's record is kept, or a `part` of it such as ".objects"."""
+    return output.parent / HIDDEN / f"{output.name}{part}.json"
 
 
 def identity(path: Path, known: Fingerprint | None = None) -> str:

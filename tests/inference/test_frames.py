@@ -82,6 +82,12 @@ def test_wrong_keywords_are_explained(predictor, frame, keywords, message):
         predictor.predict(frame[0], colour=frame[1], **keywords)
 
 
+def test_masked_pixels_get_no_label(predictor, frame):
+    masked = np.ma.masked_array(frame[0].copy())
+    masked[:5] = np.ma.masked
+    assert (predictor.predict(masked, colour=frame[1]).label[:5] == -1).all()
+
+
 def test_a_stream_of_like_frames_is_checked_once(rooms_model, frame, monkeypatch):
     checks = []
     monkeypatch.setattr("stratformer.inference.engine.warn_about_spacing", lambda *given: checks.append(given))

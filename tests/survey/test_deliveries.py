@@ -1,14 +1,18 @@
 """Products through the command: they are recorded, kept up to date and never replace anything unasked."""
 
 import csv
+import itertools
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from stratformer import Predictor
 from stratformer.cli.main import main
-from stratformer.io import read_cloud
+from stratformer.io import PointCloud, copy_cloud, read_cloud, write_cloud
 from stratformer.survey import read_status
+from tests.inference.scans import rooms_checkpoint
 from tests.survey.folders import files, write_tile
 from tests.training.runs import run_process
 
@@ -36,6 +40,51 @@ def test_products_are_made_once_and_again_beside_an_added_tile(predict, capsys):
     assert [tile.state for tile in read_status("out")] == ["finished", "stale", "stale"]
     os.remove("out/0.dtm.tif")
     assert main(["status", "out"]) == 1 and "products have not been made" in capsys.readouterr().out
+
+
+def test_products_stay_seamless_when_outputs_move_or_one_is_corrected(predict):
+    def products():
+        return [Path("out", name).read_bytes() for name in ("0.dtm.tif", "objects.csv")]
+
+    for column in (0, 1):
+        write_tile(Path(f"tiles/{column}.laz"), column)
+    assert predict("tiles", "-o", "out", *ORDER) == 0
+    before = products()
+    os.rename("tiles", "moved")
+    assert predict("moved", "-o", "out", "--skip-finished", *ORDER) == 0 and products() == before
+    copy_cloud("out/1.laz", "out/1.laz", {"classification": np.full(250, 9)})
+    assert predict("moved", "-o", "out", "--skip-finished", *ORDER) == 1 and products() == before
+
+
+def test_epochs_keep_their_own_objects_and_a_later_call_adds_to_the_table(predict):
+    def origins():
+        with open("out/objects.csv", encoding="utf-8") as table:
+            return {row["files"] for row in csv.DictReader(table)}
+
+    for seed, (epoch, column) in enumerate(itertools.product(("old", "new"), (0, 1))):
+        write_tile(Path(f"tiles/{epoch}/t{column}.laz"), column, seed=seed)
+    assert predict("tiles", "-o", "out", *ORDER) == 0
+    before = origins()
+    assert "old/t0.laz; old/t1.laz" in before and not any("old" in names and "new" in names for names in before)
+    write_tile(Path("later/t9.laz"), 9)
+    assert predict("later", "-o", "out", "--skip-finished", *ORDER) == main(["status", "out"]) == 0
+    assert origins() == {*before, "t9.laz"}
+
+
+def test_an_empty_tile_has_no_raster_and_is_finished(predict):
+    write_tile(Path("tiles/0.laz"), 0, count=0)
+    assert predict("tiles", "-o", "out", *ORDER) == main(["status", "out"]) == 0
+    assert files(Path("out")) == ["0.laz", "objects.csv"]
+
+
+def test_an_instance_has_the_score_of_its_record(predict):
+    rooms_checkpoint().save("rooms.ckpt")
+    rng = np.random.default_rng(0)
+    write_cloud("room.ply", PointCloud(rng.random((600, 3)) * [3, 3, 1], {"rgb": rng.random((600, 3))}))
+    assert predict("room.ply", "-o", "out", "--objects", "objects.csv", model="rooms.ckpt") == 0
+    expected = sorted(Predictor("rooms.ckpt").predict("room.ply").objects["score"], reverse=True)
+    with open("objects.csv", encoding="utf-8") as table:
+        assert expected and [float(row["score"]) for row in csv.DictReader(table)] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_user_s_raster_or_table_stops_the_call(predict, capsys):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from shapely.geometry.polygon import orient
 from stratformer.inference.instances.parts import connected, rows_of_each
 from stratformer.inference.results import OBJECT
 from stratformer.survey.products.pieces import Totals, closed
+from stratformer.survey.records import located
 
 _FEWEST_POINTS, _LEAST_LINKS = 10, 1.5  # a smaller piece of a class is a speck of mislabelled points
 
@@ -30,6 +32,7 @@ class SurveyObject(NamedTuple):
 
 def join_pieces(parts: Mapping[Path, Mapping[str, Any]]) -> list[SurveyObject]:
     """The objects, numbered from 0 by falling score."""
+    parts = {located(path.name, path.parent): part for path, part in parts.items()}
     files = [path for path in sorted(parts) for _ in parts[path]["pieces"]]
     pieces = [piece for path in sorted(parts) for piece in parts[path]["pieces"]]
     if not pieces:
@@ -37,7 +40,7 @@ def join_pieces(parts: Mapping[Path, Mapping[str, Any]]) -> list[SurveyObject]:
     outlines = shapely.from_wkb([piece["outline"] for piece in pieces])
     groups = connected(_meeting(pieces, outlines, files, parts), len(pieces))
     totals = Totals(*(np.array([piece[key] for piece in pieces], float) for key in Totals._fields)).merged(groups)
-    members = rows_of_each(groups)
+    members, folder = rows_of_each(groups), os.path.commonpath([path.parent for path in parts])
     objects: list[SurveyObject] = []
     for group in np.argsort(-totals.sums[:, 1] / totals.sums[:, 0], kind="stable"):
         rows, (points, scores), highs = members[group], totals.sums[group], totals.highs[group]
@@ -47,7 +50,7 @@ def join_pieces(parts: Mapping[Path, Mapping[str, Any]]) -> list[SurveyObject]:
             values = len(objects), first["label"], scores / points, points, highs[3:6] - size / 2, size
             outline = outlines[rows[0]] if len(rows) == 1 else closed(shapely.union_all(outlines[rows]), link)
             height = size[first["up"]] if np.isnan(highs[6]) else highs[6]
-            names = list(dict.fromkeys(files[row].name for row in rows))
+            names = list(dict.fromkeys(files[row].relative_to(folder).as_posix() for row in rows))
             record: Any = np.array(values, OBJECT)[()]
             crs = parts[files[rows[0]]]["crs"]
             objects.append(SurveyObject(record, first["class"], height, _tidied(outline, link), names, crs))
@@ -63,10 +66,10 @@ def _meeting(
     """
     links = np.array([piece["link"] for piece in pieces])
     grown = shapely.buffer(outlines, links / 2, join_style="mitre")
+    near = {path: {located(name, path.parent) for name in part["neighbours"]} for path, part in parts.items()}
     pairs, fronts, widths = [], {}, np.sqrt(shapely.area(outlines))
     for one, other in shapely.STRtree(grown).query(grown, "intersects").T.tolist():
-        are_neighbours = files[one] != files[other] and files[other].name in parts[files[one]]["neighbours"]
-        if not are_neighbours or pieces[one]["label"] != pieces[other]["label"]:
+        if files[other] not in near[files[one]] or pieces[one]["label"] != pieces[other]["label"]:
             continue
         if not pieces[one]["is_instance"]:
             pairs.append((one, other))

@@ -12,6 +12,7 @@ from stratformer.errors import InputError
 from stratformer.io import CloudReader, copy_cloud, open_cloud
 from stratformer.settings import Positive, require, settings
 from stratformer.survey.products.tile import LabelledTile, classes_named
+from stratformer.survey.records import relative
 
 _TABLES = (".csv", ".geojson", ".gpkg")
 _ENDINGS = {"terrain": ".dtm.tif", "surface": ".dsm.tif", "canopy": ".chm.tif"}
@@ -70,8 +71,9 @@ class Products:
     def check_input(self, reader: CloudReader) -> None:
         """Refuses a scan of which these products cannot be made."""
         require(
-            self._table != ".geojson" or reader.crs is not None,
-            f"{reader.path} has no CRS, and GeoJSON is in longitude and latitude. Write the objects as .csv or .gpkg.",
+            self._table != ".geojson" or (reader.crs is not None and reader.crs.geodetic_crs is not None),
+            f"{reader.path} has no CRS that leads to longitude and latitude, which GeoJSON is in. "
+            "Write the objects as .csv or .gpkg.",
         )
 
     def files(self, output: Path) -> dict[Path, str]:
@@ -87,6 +89,7 @@ class Products:
         panoptic: bool,
         field: str = "pred_label",
         before_replace: Callable[[Path], object] | None = None,
+        object_scores: Sequence[float] = (),
     ) -> dict[str, Any]:
         """Writes a labelled file's rasters and heights, and returns its part of the objects as plain values.
 
@@ -94,6 +97,7 @@ class Products:
             neighbours: the labelled files within `tile.MARGIN` metres.
             field: holds the codes; "classification" where people's corrections count.
             before_replace: as for `copy_cloud`, when the heights are added.
+            object_scores: of each `pred_instance`. Without them, an object has its points' mean `pred_score`.
         """
         # Deferred, so that labelling alone loads neither GDAL nor GEOS.
         from stratformer.survey.products.pieces import find_pieces
@@ -101,7 +105,7 @@ class Products:
 
         with open_cloud(output) as reader:
             self.check_input(reader)
-            tile = LabelledTile(reader, classes, preprocessing, field)
+            tile = LabelledTile(reader, classes, preprocessing, field, object_scores)
             has_ground = bool(classes_named(classes, "ground")) and preprocessing.rotation is None
             rasters = Rasters(tile, neighbours, self.cell) if self._on_grid or has_ground else None
             heights, things = rasters.heights if rasters and has_ground else None, classes.things if panoptic else ()
@@ -112,7 +116,7 @@ class Products:
                 if self.height_above_ground:
                     copy_cloud(reader, output, rasters.height_field, before_replace=before_replace)
             crs = reader.crs and reader.crs.to_wkt()
-        return {"crs": crs, "neighbours": [path.name for path in neighbours], "pieces": pieces}
+        return {"crs": crs, "neighbours": [relative(path, output.parent) for path in neighbours], "pieces": pieces}
 
     def write_objects(self, parts: Mapping[Path, Mapping[str, Any]]) -> int:
         """Joins what `make` returned for each file, writes the table, and returns its number of rows."""
@@ -121,7 +125,7 @@ class Products:
 
         assert self.objects is not None
         objects = join_pieces(parts)
-        write_table(self.objects, objects, next((part["crs"] for part in parts.values()), None))
+        write_table(self.objects, objects, next((part["crs"] for part in parts.values() if part["crs"]), None))
         return len(objects)
 
     def _listed(self, classes: ClassMap, panoptic: bool) -> list[int]:

@@ -108,7 +108,7 @@ def _cells(
         chosen = np.isin(labels, listed) & ((instances >= 0) | ~np.isin(labels, things))
         if chosen.any():
             xyz = chunk.xyz[chosen]
-            sums = np.column_stack([np.ones(len(xyz)), chunk.fields["pred_score"][chosen]])
+            sums = np.column_stack([np.ones(len(xyz)), tile.scores(chunk, instances)[chosen]])
             highs = np.column_stack([-xyz, xyz, heights(xyz) if heights else np.full(len(xyz), np.nan)])
             cells = np.concatenate([cells, found[chosen]])
             groups, firsts = label_cells(cells)

@@ -16,6 +16,7 @@ from scipy import ndimage
 
 from stratformer._files import atomic_path
 from stratformer.io import PointCloud, open_cloud
+from stratformer.io.reader import bounds_of
 from stratformer.settings import require
 from stratformer.survey.products.terrain import terrain_from
 from stratformer.survey.products.tile import MARGIN, LabelledTile, classes_named
@@ -34,6 +35,9 @@ class Rasters:
         self._near = max(_NEAR / tile.metres / cell, 1.5)
         self._reach = max(MARGIN / tile.metres / cell, 4)
         ends = [end(chunk.xyz[:, :2], axis=0) for chunk, _ in tile.chunks() for end in (np.min, np.max)]
+        if not ends:  # Only noise or withheld points, or none at all.
+            ends = [end[:2] for end in bounds_of(tile.reader.chunks()) if np.isfinite(end).all()]
+        self._is_nowhere = not ends
         corners = np.array(ends or [np.zeros(2)]) / cell
         low = np.floor(corners.min(axis=0))
         size = np.maximum(np.ceil(corners.max(axis=0)) - low, 1)
@@ -54,7 +58,8 @@ class Rasters:
     def _gather(self, path: Path | None) -> None:
         ground, vegetation = (classes_named(self._tile.classes, role) for role in ("ground", "vegetation"))
         with open_cloud(path) if path else nullcontext(self._tile.reader) as reader:
-            if reader.units != self._tile.reader.units:
+            # The program in which people corrected a neighbour may have dropped our fields.
+            if reader.units != self._tile.reader.units or "pred_label" not in next(reader.chunks(1)).fields:
                 return
             for chunk, labels in self._tile.chunks(reader):
                 cells, within = np.divmod(chunk.xyz[:, :2] / self._cell, 1)
@@ -103,6 +108,8 @@ class Rasters:
         """Writes the file's own part of a raster as a Cloud-Optimised GeoTIFF."""
         import rasterio
 
+        if self._is_nowhere:  # A raster at 0, 0 would stretch the survey's mosaic that far.
+            return path.unlink(missing_ok=True)
         image = np.nan_to_num(getattr(self, name)[self._own].T[::-1], nan=NO_DATA).astype(np.float32)
         west, north = (self._first + self._own[0].start + [0, len(image)]) * self._cell
         crs = self._tile.reader.crs

@@ -50,7 +50,8 @@ def _row(each: SurveyObject) -> dict[str, Any]:
 
 @cache
 def _crs_name(wkt: str | None) -> str:
-    crs = wkt and pyproj.CRS(wkt).to_2d()
+    crs: Any = wkt and pyproj.CRS(wkt).to_2d()
+    crs = crs.source_crs if crs and crs.is_bound else crs  # as from a WKT with TOWGS84
     return (":".join(crs.to_authority() or ()) or crs.name) if crs else ""
 
 

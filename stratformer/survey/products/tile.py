@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -15,17 +15,19 @@ from stratformer.io import CloudReader, PointCloud
 MARGIN = 100.0  # metres; no point further from a file changes its products
 _ROLES = {
     "ground": (r"^(ground|terrain|bare.earth)$", (2,)),
-    "vegetation": (r"veg|tree|canopy|shrub|bush", (3, 4, 5)),
+    "vegetation": (r"veg|(?<!s)tree|canopy|shrub|bush", (3, 4, 5)),
     "building": (r"building|roof|house", (6,)),
     "noise": (r"noise|outlier", (7, 18)),
 }
+_NEGATED = r"(^|[^a-z])(non|not?[^a-z])"  # as in "non-building"
 
 
 def classes_named(classes: ClassMap, role: str) -> list[int]:
     """The classes that play a role: by their names or, for those called "class N", by their ASPRS codes."""
     pattern, codes = _ROLES[role]
     numbered = [f"class {code}" for code in codes]
-    return [index for index, name in enumerate(classes.names) if re.search(pattern, name, re.I) or name in numbered]
+    named = [name for name in classes.names if re.search(pattern, name, re.I) and not re.search(_NEGATED, name, re.I)]
+    return [index for index, name in enumerate(classes.names) if name in named or name in numbered]
 
 
 class LabelledTile:
@@ -36,11 +38,19 @@ class LabelledTile:
         voxel_size: the model's, in that unit.
     """
 
-    def __init__(self, reader: CloudReader, classes: ClassMap, preprocessing: Preprocessing, field: str) -> None:
+    def __init__(
+        self, reader: CloudReader, classes: ClassMap, preprocessing: Preprocessing, field: str, objects: Sequence[float]
+    ) -> None:
+        self._object_scores = np.array(objects)
         self.reader, self.classes, self.preprocessing, self._field = reader, classes, preprocessing, field
         factor = unit_factors(reader, preprocessing.unit or 1.0, preprocessing.scale, str(reader.path))[0]
         self.metres = float(factor * (preprocessing.unit or 1.0))
         self.voxel_size = float(preprocessing.voxel_size / factor)
+
+    def scores(self, chunk: PointCloud, instances: np.ndarray) -> np.ndarray:
+        """Each point's share in its object's score. A class's probability says little about an instance."""
+        scores: np.ndarray = chunk.fields["pred_score"]
+        return np.where(instances >= 0, self._object_scores[instances], scores) if len(self._object_scores) else scores
 
     def chunks(self, reader: CloudReader | None = None) -> Iterator[tuple[PointCloud, np.ndarray]]:
         """This file's or a neighbour's labelled points without noise, and their class indices (-1: another code)."""

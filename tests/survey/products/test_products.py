@@ -139,8 +139,9 @@ def test_geojson_is_in_longitude_and_latitude(tmp_path):
     assert outline.centroid.coords[0] == pytest.approx(expected, abs=3e-6)
     assert outline.exterior.is_ccw
     assert hall["properties"]["area"] * FOOT**2 == pytest.approx(240, rel=0.03)
-    with pytest.raises(InputError, match=r"b\.laz has no CRS"):
-        deliver(tmp_path, {"b": village(None)}, objects=tmp_path / "b.geojson")
+    for crs in (None, 'LOCAL_CS["site",UNIT["metre",1]]'):
+        with pytest.raises(InputError, match=r"b\.laz has no CRS"):
+            deliver(tmp_path, {"b": village(crs)}, objects=tmp_path / "b.geojson")
 
 
 @pytest.mark.skipif(not shutil.which("ogrinfo"), reason="needs GDAL's programs")
@@ -174,7 +175,7 @@ def test_a_tile_without_ground_or_objects_gives_empty_products(tmp_path, label):
     ("order", "names", "message"),
     [
         ({"terrain": True}, ["wall", "door", "table"], "class called ground"),
-        ({"canopy": True}, ["ground", "car"], "class of vegetation"),
+        ({"canopy": True}, ["ground", "street", "non-vegetation", "no_trees"], "class of vegetation"),
         ({"objects": "a.csv"}, ["ground", "car"], "--object-classes and some of ground, car"),
         ({"objects": "a.csv", "object_classes": ["cat"]}, ["ground", "car"], "'cat' is none of"),
         ({"objects": "a.shp"}, ["building"], r"must end in \.csv"),
