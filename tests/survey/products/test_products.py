@@ -159,7 +159,9 @@ def test_gdal_reads_every_product(tmp_path, crs, unit, code):
         assert "Feature Count: 2" in info("ogrinfo", "-so", "-al", name)
     assert f'ID["EPSG",{code}]' in info("ogrinfo", "-so", "-al", "a.gpkg")
     for kind in ("dtm", "dsm", "chm"):
-        assert all(text in info("gdalinfo", f"a.{kind}.tif") for text in (f'ID["EPSG",{code}]', "COG", "Value=-9999"))
+        raster = json.loads(info("gdalinfo", "-json", f"a.{kind}.tif"))
+        assert pyproj.CRS(raster["coordinateSystem"]["wkt"]).to_2d().to_epsg() == code
+        assert raster["metadata"]["IMAGE_STRUCTURE"]["LAYOUT"] == "COG" and raster["bands"][0]["noDataValue"] == -9999
 
 
 @pytest.mark.parametrize("label", [-1, 5])
