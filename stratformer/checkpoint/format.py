@@ -158,11 +158,7 @@ def write_checkpoint_file(path: str | Path, content: dict[str, Any]) -> None:
 
 def checkpoint_hash(path: str | Path) -> str:
     """The SHA-256 of the file, as `sha256sum` gives it."""
-    digest = hashlib.sha256()
-    with open(locate_checkpoint(path), "rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+    return hashlib.sha256(locate_checkpoint(path).read_bytes()).hexdigest()
 
 
 @contextmanager

@@ -1,7 +1,5 @@
 """Pattern builders: from the points of one level to the windows of its blocks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise

@@ -12,11 +12,6 @@ def equal_offsets(sets: int, length: int, device: torch.device) -> Tensor:
     return torch.arange(sets + 1, device=device) * length
 
 
-def set_of_rows(offsets: Tensor, rows: int) -> Tensor:
-    """The set [rows] that each row belongs to."""
-    return torch.searchsorted(offsets, torch.arange(rows, device=offsets.device), right=True) - 1
-
-
 def checked_offsets(offsets: Tensor, rows: Tensor, name: str) -> Tensor:
     """`offsets` as int64 on the device of `rows`, which they must cover. Offsets on the CPU spare a GPU a wait."""
     if not isinstance(offsets, Tensor) or offsets.ndim != 1 or offsets.dtype not in (torch.int32, torch.int64):

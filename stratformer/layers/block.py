@@ -1,7 +1,5 @@
 """The transformer block of the backbone."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 
@@ -44,12 +42,12 @@ class WindowBlock(nn.Module):
 
     def forward(self, features: Tensor, windows: Windows) -> Tensor:
         """[n, channels] -> [n, channels]."""
+        rate = self.drop_path if self.training else 0
         mixed = self.attention(self.qkv(features).unflatten(1, (3, self.heads, -1)), windows)
-        features = self.projection(mixed.flatten(1), residual=features, row_scale=self._survival(features))
-        return self.mlp(features, row_scale=self._survival(features))
+        features = self.projection(mixed.flatten(1), residual=features, row_scale=survival(features, rate))
+        return self.mlp(features, row_scale=survival(features, rate))
 
-    def _survival(self, features: Tensor) -> Tensor | None:
-        """Per row: 0 where the branch is dropped, elsewhere the factor that keeps its expectation."""
-        if not self.training or self.drop_path == 0:
-            return None
-        return (torch.rand(features.shape[0], device=features.device) >= self.drop_path) / (1 - self.drop_path)
+
+def survival(features: Tensor, rate: float) -> Tensor | None:
+    """Per row: 0 where a branch is dropped, elsewhere the factor that keeps its expectation."""
+    return (torch.rand(features.shape[0], device=features.device) >= rate) / (1 - rate) if rate else None

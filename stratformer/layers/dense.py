@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from stratformer.layers._sets import equal_offsets, set_of_rows
+from stratformer.layers._sets import equal_offsets
 from stratformer.ops.attention.function import sparse_attention
+from stratformer.ops.scenes import scene_of_rows
 from stratformer.structures.pattern import AttentionPattern
 
 # From this many pairs in the average set, a call of torch's kernel for each set beats one call of ours for all.
@@ -140,7 +141,7 @@ class DenseAttention:
 
 def _rank_from_end(offsets: Tensor, rows: int) -> Tensor:
     """Positions [rows] at which the last rows of all sets are level."""
-    return torch.arange(rows, device=offsets.device) - offsets[set_of_rows(offsets, rows) + 1]
+    return torch.arange(rows, device=offsets.device) - offsets[scene_of_rows(offsets, rows) + 1]
 
 
 def _split_queries(term: Tensor | None, bucket: int, buckets: int) -> list[Tensor | None]:

@@ -1,7 +1,5 @@
 """Linear layers as the backbone initialises them, alone and after a LayerNorm."""
 
-from __future__ import annotations
-
 from torch import Tensor, nn
 
 from stratformer.ops.fused.dense import fused_linear

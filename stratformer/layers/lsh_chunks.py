@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stratformer.layers._sets import set_of_rows
+from stratformer.ops.scenes import scene_of_rows
 
 LARGEST_AUTOMATIC_FACTOR = 128
 _BUCKET_BITS = 32  # the low bits of a sort key; the round and the set lie above
@@ -72,7 +72,7 @@ def lsh_chunks(
     query_offsets, key_slots, in_list = _windows(list_lengths, groups, chunk_len, before, after)
 
     key_token = token[key_slots]
-    group = set_of_rows(query_offsets, len(token))
+    group = scene_of_rows(query_offsets, len(token))
     visible = _visible(token.int(), key_token.int(), in_list & mask[key_token], group, causal)
     return query_offsets, order.flatten() * heads + head, (key_token * heads + head[key_slots]).flatten(), visible
 
@@ -95,7 +95,7 @@ def _sorted_slots(
     q: Tensor, rotations: Tensor, offsets: Tensor, mask: Tensor, factors: list[int], chunk_len: int
 ) -> Tensor:
     """For each head, its slots [H, R x N] by set, round, bucket and position, each given as round x N + token."""
-    sets, rounds = set_of_rows(offsets, len(q)), rotations.shape[2]
+    sets, rounds = scene_of_rows(offsets, len(q)), rotations.shape[2]
     if factors:
         token_factors = offsets.new_tensor(factors)[:, None].expand(-1, len(q))
     else:
@@ -117,7 +117,7 @@ def _windows(lengths: Tensor, groups: int, chunk_len: int, before: int, after: i
     slot_offsets = F.pad(lengths.cumsum(0), (1, 0))
     chunks = (lengths + chunk_len - 1) // chunk_len
     chunk_offsets = F.pad(chunks.cumsum(0), (1, 0))
-    owner = set_of_rows(chunk_offsets, groups + 1).clamp(max=len(lengths) - 1)
+    owner = scene_of_rows(chunk_offsets, groups + 1).clamp(max=len(lengths) - 1)
     chunk = torch.arange(groups + 1, device=device) - chunk_offsets[owner]
     start, end = slot_offsets[owner], slot_offsets[owner + 1]
 

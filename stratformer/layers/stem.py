@@ -1,7 +1,5 @@
 """The stem: kernel point convolutions (Thomas et al., 2019) that embed each point with its neighbourhood."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """From one level to the next coarser one, and back."""
 
-from __future__ import annotations
-
 from torch import Tensor, nn
 
 from stratformer.layers.linear import NormLinear

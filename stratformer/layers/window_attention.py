@@ -1,7 +1,5 @@
 """Attention within windows, with contextual relative position tables."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

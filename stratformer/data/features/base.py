@@ -1,7 +1,5 @@
 """The feature slot: what the network is told about each point."""
 
-from __future__ import annotations
-
 import hashlib
 import inspect
 import json

@@ -1,7 +1,5 @@
 """Features that follow from the voxels of a crop or tile."""
 
-from __future__ import annotations
-
 from typing import Annotated, Literal
 
 import numpy as np

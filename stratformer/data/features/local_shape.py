@@ -1,7 +1,5 @@
 """Planes fitted to each point's nearest neighbours, and what they say about the surface there."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

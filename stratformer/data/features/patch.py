@@ -1,7 +1,5 @@
 """What a coarse voxel loses when one point stands for it: the shape and the returns of all its points."""
 
-from __future__ import annotations
-
 import itertools
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Features that are read from the file."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -20,6 +19,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from stratformer._files import digest
 from stratformer._yaml import escaped
 from stratformer.errors import InputError
 from stratformer.launch import launched
@@ -145,7 +145,7 @@ class Command:
         self.name = path.stem
         if value in options("experiment") or not (path.is_file() or path.suffix.lower() in (".yaml", ".yml")):
             return value
-        name = f"_file_{uuid.uuid4().hex[:8]}"
+        name = f"_file_{digest(path.resolve())[:8]}"  # the same on resuming, as a sweep's folders may be named after it
         ConfigStore.instance().store(name, read_experiment(path, self._given), group="experiment", package="_global_")
         self.folders.append(str(path.resolve().parent))
         return name

@@ -102,3 +102,9 @@ def test_chosen_epochs_and_rates_are_not_overruled(tmp_path):
 def test_a_setting_of_hydras_that_a_single_run_would_ignore_is_refused():
     with pytest.raises(InputError, match="only with --multirun"):
         compose("train", ["experiment=demo", "hydra.job.chdir=true"])
+
+
+def test_a_folder_named_after_the_overrides_is_found_again(tmp_path):
+    (tmp_path / "mine.yaml").write_text("seed: 1")
+    overrides = [f"experiment={tmp_path}/mine.yaml", "hydra.run.dir=${hydra.job.override_dirname}"]
+    assert compose("train", overrides)["run_dir"] == compose("train", overrides)["run_dir"]

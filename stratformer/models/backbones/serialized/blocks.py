@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from stratformer.layers.block import MLP_RATIO
+from stratformer.layers.block import MLP_RATIO, survival
 from stratformer.layers.convolution import SparseConv
 from stratformer.layers.linear import INITIAL_STD
 from stratformer.models.backbones.serialized.geometry import GridLevel
@@ -82,15 +82,10 @@ class PatchTransformer(nn.Module):
             table = self.table.view(3, -1, self.heads).permute(1, 2, 0)
             position = RelativePosition(positions, positions, self.reach + 0.5, 1.0, bias_table=table)
         mixed = packed_attention(qkv, patches, position).flatten(1)
-        projection = _affine(self.projection, self.attention_gain)
-        features = fused_linear(mixed, *projection, residual=features, row_scale=self._survival(features))
+        projection, rate = _affine(self.projection, self.attention_gain), self.drop_path if self.training else 0
+        features = fused_linear(mixed, *projection, residual=features, row_scale=survival(features, rate))
         mlp = _affine(self.mlp_norm), _affine(self.expand), _affine(self.reduce, self.mlp_gain)
-        return features, residual_mlp(features, *mlp, self._survival(features))
-
-    def _survival(self, features: Tensor) -> Tensor | None:
-        if not self.training or self.drop_path == 0:
-            return None
-        return features.new_empty(features.shape[0]).bernoulli_(1 - self.drop_path) / (1 - self.drop_path)
+        return features, residual_mlp(features, *mlp, survival(features, rate))
 
 
 class Block(nn.Module):

@@ -1,7 +1,5 @@
 """The sizes of the windows and of the position tables."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The Stratified Transformer (Lai et al., 2022): a U-Net whose levels are blocks of windowed attention."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Annotated, Any, Literal

@@ -1,7 +1,5 @@
 """Weights of the Stratified Transformer authors' code, under our names."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from functools import partial
