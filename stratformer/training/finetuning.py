@@ -65,7 +65,7 @@ def load_pretrained(target: Checkpoint, path: str, allow_import: bool = False) -
         f"A frozen backbone needs the features that {path} was trained on. Set '{features}'",
     )
     built_with = _backbone_overrides(path, source["model"]["arguments"]["backbone"], target)
-    decoders = [arguments.get("decoder") for arguments in (source["model"]["arguments"], target.model.arguments)]
+    decoders = [each.get("decoder", {}) for each in (source["model"]["arguments"], target.model.arguments)]
 
     new: list[str] = []
     partly: list[str] = []

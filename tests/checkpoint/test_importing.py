@@ -131,7 +131,7 @@ def test_a_frozen_encoder_trains_only_its_head_and_needs_its_own_features(tmp_pa
     probe = "model/backbone=sonata", *ENCODER, f"init_from={tmp_path / 'out.ckpt'}", "+model.freeze=backbone"
     root = write_scans(tmp_path / "scans")
     assert train(root, tmp_path / "wrong", *probe) == 2
-    (remedy,) = (word for word in capsys.readouterr().err.split() if word.startswith("data.features="))
+    (remedy,) = (word for word in capsys.readouterr().err.split("'") if word.startswith("data.features="))
     assert train(root, tmp_path / "run", *probe, remedy) == 0
     after = Checkpoint.load(tmp_path / "run/checkpoints/last.ckpt")
     torch.testing.assert_close(after.model.backbone.state_dict(), before.model.backbone.state_dict(), rtol=0, atol=0)

@@ -129,6 +129,13 @@ def test_an_evaluation_is_its_own_job_in_the_runs_group(run, folder, tmp_path):
     assert job.info.run_id != run.info.run_id and job.latest["val/miou"] == metrics(tmp_path)["miou"]
 
 
+def test_wandbs_folder_variable_counts(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path / "scratch"))
+    wandb_run.start_wandb(WandbSettings(mode="offline"), tmp_path / "run").experiment.finish()
+    wandb.teardown()  # W&B keeps the variables that it has read
+    assert list(tmp_path.glob("scratch/wandb/offline-run-*"))
+
+
 def test_memory_is_flat_over_twenty_epochs(tmp_path):
     # Both readings follow step 10, where Lightning first sends the speed figures to the loggers and keeps them.
     two_steps_each = ["data.dataset.train_rooms=2", "data.draw=uniform", "validation.every_epochs=1"]

@@ -90,8 +90,8 @@ def numpy_allowed() -> Iterator[None]:
     named = [
         (builder, f"numpy.{core}.multiarray.{name}") for name, builder in builders.items() for core in ("core", "_core")
     ]
-    types: list[Any] = [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
-    with _ALLOW_LIST_LOCK, torch.serialization.safe_globals([*named, *types]):
+    allowed: list[Any] = [*named, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
+    with _ALLOW_LIST_LOCK, torch.serialization.safe_globals(allowed):
         yield
 
 

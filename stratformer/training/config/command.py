@@ -57,11 +57,12 @@ class Command:
 
     def __init__(self, config_name: str, overrides: Sequence[str], config_dir: str | Path | None = None) -> None:
         self.config_name, self.name, self.folders = config_name, "run", [os.getcwd()]
+        self._config_dir = None if config_dir is None else os.path.abspath(config_dir)
         version.setbase("1.3")
         search_path = create_config_search_path("pkg://stratformer.configs")
-        if config_dir is not None:
-            require(os.path.isdir(config_dir), f"--config-dir {config_dir} is not a folder.")
-            self.folders.append(os.path.abspath(config_dir))
+        if self._config_dir:
+            require(os.path.isdir(self._config_dir), f"--config-dir {config_dir} is not a folder.")
+            self.folders.append(self._config_dir)
             search_path.prepend("command-line", f"limited://{self.folders[-1]}", SearchPathQuery(provider="schema"))
         self._hydra = Hydra(config_name, ConfigLoaderImpl(search_path))
         self._given = dict(map(split_override, overrides))
@@ -83,7 +84,7 @@ class Command:
             config.hydra.runtime.output_dir = escaped(folder) if folder else "???"
             HydraConfig.instance().set_config(config)
             task = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-            return _resolved(task, folder, self._overrides)
+            return _resolved(task, folder, self._overrides, self._config_dir)
         except _CONFIG_ERRORS as error:
             raise self._explained(error) from error
         finally:
@@ -109,7 +110,9 @@ class Command:
             overrides.append("hydra.sweeper.direction=maximize")  # Optuna would look for the lowest
         try:
             with console():
-                self._hydra.multirun(self.config_name, partial(_run_job, task, self.folders), overrides)
+                self._hydra.multirun(
+                    self.config_name, partial(_run_job, task, self.folders, self._config_dir), overrides
+                )
         except _CONFIG_ERRORS as error:
             raise self._explained(error) from error
 
@@ -154,8 +157,16 @@ class Command:
         return InputError(explain(error, self._hydra.config_loader, self.config_name, self._overrides))
 
 
-def _resolved(config: DictConfig, folder: str | None, overrides: list[str]) -> dict[str, Any]:
-    give_way(config, dict(map(split_override, overrides)))
+def _resolved(config: DictConfig, folder: str | None, overrides: list[str], config_dir: str | None) -> dict[str, Any]:
+    chosen: dict[str, Any] = dict(map(split_override, overrides))
+    for group in chosen.keys() & {"optimizer", "schedule"} if config_dir else ():
+        # Hydra lays the experiment over every group, but the rate in a chosen optimiser's file is meant for it.
+        file = Path(f"{config_dir}/{group}/{chosen[group]}.yaml")
+        own = cast(dict, OmegaConf.to_container(OmegaConf.load(file))) if file.is_file() else {}
+        for key in own.keys() & config[group].keys():
+            if f"{group}.{key}" not in chosen and not isinstance(own[key], dict):
+                config[group][key] = chosen[f"{group}.{key}"] = own[key]
+    give_way(config, chosen)
     if "run_dir" in config:
         config.run_dir = folder and escaped(folder)
     return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
@@ -165,12 +176,12 @@ def _find_modules_in(folders: list[str]) -> None:
     sys.path += [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
 
 
-def _run_job(task: Task, folders: list[str], config: DictConfig) -> float:
+def _run_job(task: Task, folders: list[str], config_dir: str | None, config: DictConfig) -> float:
     _find_modules_in(folders)
     job = HydraConfig.get()
     overrides = list(job.overrides.task)
     try:
-        score = task(_resolved(config, job.runtime.output_dir, overrides), overrides)
+        score = task(_resolved(config, job.runtime.output_dir, overrides, config_dir), overrides)
     except Exception as error:  # Hydra goes on, and at the end tells only of the first failure
         print(f"error: the run in {job.runtime.output_dir} failed: {error}", file=sys.stderr)
         raise

@@ -51,7 +51,7 @@ def start_wandb(chosen: WandbSettings, folder: Path, **options: Any) -> WandbLog
     def start(mode: str | None, **settings: Any) -> WandbLogger:
         logger = WandbLogger(
             chosen.name or os.environ.get("WANDB_NAME") or folder.resolve().name,
-            folder,
+            os.environ.get("WANDB_DIR") or folder,
             project=chosen.project or os.environ.get("WANDB_PROJECT") or "stratformer",
             entity=chosen.entity,
             tags=chosen.tags or None,

@@ -108,3 +108,11 @@ def test_a_folder_named_after_the_overrides_is_found_again(tmp_path):
     (tmp_path / "mine.yaml").write_text("seed: 1")
     overrides = [f"experiment={tmp_path}/mine.yaml", "hydra.run.dir=${hydra.job.override_dirname}"]
     assert compose("train", overrides)["run_dir"] == compose("train", overrides)["run_dir"]
+
+
+def test_the_rate_in_a_chosen_optimisers_file_wins_over_the_experiments(tmp_path):
+    (tmp_path / "optimizer").mkdir()
+    (tmp_path / "optimizer/mine.yaml").write_text("_target_: torch.optim.Rprop\nlr: 1e-4\nweight_decay: 0.5")
+    config = compose("train", ["experiment=lidar", "optimizer=mine", "optimizer.weight_decay=0"], tmp_path)
+    assert (config["optimizer"]["lr"], config["optimizer"]["weight_decay"]) == (1e-4, 0)
+    assert config["finetuning"]["lr_scale"] is None
