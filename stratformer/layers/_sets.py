@@ -2,8 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch.library import register_fake
 
 from stratformer.errors import InputError
+from stratformer.ops.operators import operator
 from stratformer.structures.pattern import locate_pairs, pair_offsets
 
 
@@ -27,7 +29,7 @@ def key_of_pairs(query_offsets: Tensor, key_offsets: Tensor, pairs: int) -> Tens
 
 # The checks are ops of their own, so that compiled networks run them too: the kernels trust what passes.
 # Each returns a copy of what it checked, and its caller goes on with that copy, so that it cannot be pruned.
-@torch.library.custom_op("stratformer::check_offsets", mutates_args=())
+@operator("check_offsets")
 def _check_values(offsets: Tensor, rows: int, name: str) -> Tensor:
     values = offsets.tolist()
     if not values or values[0] != 0 or values[-1] != rows or values != sorted(values):
@@ -35,12 +37,12 @@ def _check_values(offsets: Tensor, rows: int, name: str) -> Tensor:
     return offsets.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
 
 
-@_check_values.register_fake
+@register_fake(_check_values)
 def _(offsets: Tensor, rows: int, name: str) -> Tensor:
     return offsets.new_empty(offsets.shape, dtype=torch.int64)
 
 
-@torch.library.custom_op("stratformer::check_pair_count", mutates_args=())
+@operator("check_pair_count")
 def check_pair_count(query_offsets: Tensor, key_offsets: Tensor, rows: int) -> Tensor:
     """`key_offsets`, if a bias of this many rows has one for each pair."""
     pairs = int(pair_offsets(query_offsets, key_offsets)[-1])
@@ -49,6 +51,6 @@ def check_pair_count(query_offsets: Tensor, key_offsets: Tensor, rows: int) -> T
     return key_offsets.clone()
 
 
-@check_pair_count.register_fake
+@register_fake(check_pair_count)
 def _(query_offsets: Tensor, key_offsets: Tensor, rows: int) -> Tensor:
     return torch.empty_like(key_offsets)

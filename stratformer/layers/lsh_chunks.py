@@ -9,7 +9,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.library import register_fake
 
+from stratformer.ops.operators import operator
 from stratformer.ops.scenes import scene_of_rows
 
 LARGEST_AUTOMATIC_FACTOR = 128
@@ -44,7 +46,7 @@ def hash_buckets(q: Tensor, rotations: Tensor, factors: Tensor) -> Tensor:
 
 
 # One op, so that a compiled network hashes exactly as an eager one does, and never specialises on a length.
-@torch.library.custom_op("stratformer::lsh_chunks", mutates_args=())
+@operator("lsh_chunks")
 def lsh_chunks(
     q: Tensor,
     rotations: Tensor,
@@ -77,7 +79,7 @@ def lsh_chunks(
     return query_offsets, order.flatten() * heads + head, (key_token * heads + head[key_slots]).flatten(), visible
 
 
-@lsh_chunks.register_fake
+@register_fake(lsh_chunks)
 def _(q: Tensor, rotations: Tensor, offsets: Tensor, mask: Tensor, *settings: Any) -> tuple[Tensor, ...]:
     _, chunk_len, before, after, _ = settings
     slots, window = q.shape[0] * q.shape[1] * rotations.shape[2], (before + 1 + after) * chunk_len

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.library import register_autograd, register_fake
+
+from stratformer.ops.operators import operator
 
 TILE_ROWS = 256
 
@@ -22,7 +25,7 @@ def reduce_rows(values: Tensor, group: Tensor, num_groups: int, reduce: str) -> 
     return reduced.scatter_reduce(0, group[:, None].expand_as(values), values, reduce, include_self=False)
 
 
-@torch.library.custom_op("stratformer::scene_matmul", mutates_args=())
+@operator("scene_matmul", differentiable=True)
 def scene_matmul(rows: Tensor, matrices: Tensor, offsets: Tensor) -> Tensor:
     """Multiply each of `rows` [N, D] by its own scene's matrix in `matrices` [scenes, D, Q], giving [N, Q]."""
     with torch.autocast(rows.device.type, enabled=False):
@@ -34,7 +37,7 @@ def scene_matmul(rows: Tensor, matrices: Tensor, offsets: Tensor) -> Tensor:
         return products
 
 
-@torch.library.custom_op("stratformer::scene_outer", mutates_args=())
+@operator("scene_outer", differentiable=True)
 def scene_outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
     """Sum the outer products of the rows of `left` [N, D] and `right` [N, Q] per scene, giving [scenes, D, Q]."""
     with torch.autocast(left.device.type, enabled=False):
@@ -78,12 +81,12 @@ def tiled_outer(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
     return sums.index_add_(0, tiles.scene, torch.bmm(tiles.fill(left).mT, tiles.fill(right)))
 
 
-@scene_matmul.register_fake
+@register_fake(scene_matmul)
 def _(rows: Tensor, matrices: Tensor, offsets: Tensor) -> Tensor:
     return rows.new_empty(rows.shape[0], matrices.shape[2])
 
 
-@scene_outer.register_fake
+@register_fake(scene_outer)
 def _(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
     return left.new_empty(offsets.shape[0] - 1, left.shape[1], right.shape[1])
 
@@ -102,5 +105,5 @@ def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
     return scene_matmul(right, grad.mT, offsets), scene_matmul(left, grad, offsets), None
 
 
-scene_matmul.register_autograd(_matmul_backward, setup_context=_save_inputs)
-scene_outer.register_autograd(_outer_backward, setup_context=_save_inputs)
+register_autograd(scene_matmul, _matmul_backward, setup_context=_save_inputs)
+register_autograd(scene_outer, _outer_backward, setup_context=_save_inputs)

@@ -145,7 +145,7 @@ def test_options_that_cannot_work_are_refused(predict, tmp_path, capsys, options
 def test_predicting_loads_no_library_of_training_or_clusters(predict, model):
     program = (
         "import sys; from stratformer.cli.main import main; assert main(sys.argv[1:]) == 0; "
-        "loaded = {'lightning', 'hydra', 'wandb', 'torchmetrics', 'dask', 'rasterio'} & set(sys.modules); "
-        "assert not loaded, loaded"
+        "unwanted = {'lightning', 'hydra', 'wandb', 'torchmetrics', 'dask', 'rasterio', 'torch._dynamo'}; "
+        "assert not unwanted & set(sys.modules), unwanted & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program, "predict", model, "scans", "-o", "out"], check=True)

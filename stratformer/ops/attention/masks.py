@@ -2,8 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch.library import register_fake
 
 from stratformer.errors import InputError
+from stratformer.ops.operators import operator
 
 
 def as_bool(mask: Tensor) -> Tensor:
@@ -12,7 +14,7 @@ def as_bool(mask: Tensor) -> Tensor:
 
 
 # An op of its own, so that compiled networks run the check too.
-@torch.library.custom_op("stratformer::check_mask", mutates_args=())
+@operator("check_mask")
 def _checked(mask: Tensor) -> Tensor:
     attends = mask.bool().contiguous()
     additive = mask < 0
@@ -30,6 +32,6 @@ def _checked(mask: Tensor) -> Tensor:
     )
 
 
-@_checked.register_fake
+@register_fake(_checked)
 def _(mask: Tensor) -> Tensor:
     return mask.new_empty(mask.shape, dtype=torch.bool)

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.library import register_autograd, register_fake
 
 from stratformer.ops.attention.backends import choose_backend
 from stratformer.ops.attention.backends.problem import Gradients, Problem, sum_dtype
 from stratformer.ops.native.buffers import empty_result
+from stratformer.ops.operators import operator
 
 _PROBLEM = (
     "Tensor q, Tensor? k, Tensor? v, Tensor? query_table, Tensor? key_table, Tensor? value_table, Tensor? bias, "
@@ -19,6 +21,7 @@ _PROBLEM = (
     "Tensor? query_rank, Tensor? key_rank, Tensor? query_xyz, Tensor? key_xyz, Tensor? seed, "
     "float scale, float position_offset, float inverse_step, bool causal, float dropout"
 )
+_UPSTREAM = "Tensor out, Tensor lse, Tensor grad_out, Tensor grad_lse, bool bias_gradient"
 _NUM_TENSORS = Problem._fields.index("scale")
 _BIAS = Problem._fields.index("bias")
 
@@ -77,18 +80,8 @@ def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor
     return (None, *gradients, *[None] * (len(fields) - len(gradients)))
 
 
-attention = torch.library.custom_op(
-    "stratformer::attention", _forward, mutates_args=(), schema=f"(str backend, {_PROBLEM}) -> (Tensor, Tensor)"
-)
-attention_backward = torch.library.custom_op(
-    "stratformer::attention_backward",
-    _backward,
-    mutates_args=(),
-    schema=(
-        "(Tensor out, Tensor lse, Tensor grad_out, Tensor grad_lse, bool bias_gradient, "
-        f"str backend, {_PROBLEM}) -> Tensor[]"
-    ),
-)
-attention.register_fake(_fake_forward)
-attention_backward.register_fake(_fake_backward)
-attention.register_autograd(_differentiate, setup_context=_save)
+attention = operator("attention", f"(str backend, {_PROBLEM}) -> (Tensor, Tensor)", differentiable=True)(_forward)
+attention_backward = operator("attention_backward", f"({_UPSTREAM}, str backend, {_PROBLEM}) -> Tensor[]")(_backward)
+register_fake(attention, _fake_forward)
+register_fake(attention_backward, _fake_backward)
+register_autograd(attention, _differentiate, setup_context=_save)

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.library import register_autograd, register_fake
 
 from stratformer.ops.attention.backends import choose_backend, cpu_pairs, reference_pairs
 from stratformer.ops.attention.backends.problem import Groups
+from stratformer.ops.operators import operator
 
 _GROUPS = (
     "Tensor query_offsets, Tensor? query_index, Tensor key_offsets, Tensor? key_index, "
@@ -44,11 +45,9 @@ def _define(name: str, operands: str, shape: Callable[..., tuple[int, ...]], gra
         ]
         return *gradients(upstream, *saved), *[None] * _NUM_SETTINGS
 
-    op = torch.library.custom_op(
-        f"stratformer::pair_{name}", run, mutates_args=(), schema=f"({operands}, {_GROUPS}) -> Tensor"
-    )
-    op.register_fake(lambda *arguments: arguments[0].new_empty(shape(*split(arguments))))
-    op.register_autograd(differentiate, setup_context=save)
+    op = operator(f"pair_{name}", f"({operands}, {_GROUPS}) -> Tensor", differentiable=True)(run)
+    register_fake(op, lambda *arguments: arguments[0].new_empty(shape(*split(arguments))))
+    register_autograd(op, differentiate, setup_context=save)
     return op
 
 

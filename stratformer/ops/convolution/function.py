@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.library import register_autograd, register_fake
 
 from stratformer.ops.attention.backends import choose_backend
 from stratformer.ops.attention.checks import check_tensor, common_dtype
+from stratformer.ops.operators import operator
 from stratformer.structures.checks import check_same_device
 
 
@@ -44,24 +46,24 @@ def _backend(name: str, x: Tensor) -> ModuleType:
     return importlib.import_module(f"{__package__}.{'reference' if chosen == 'scatter' else chosen}")
 
 
-@torch.library.custom_op("stratformer::sparse_conv", mutates_args=())
+@operator("sparse_conv", differentiable=True)
 def _convolve(x: Tensor, table: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, backend: str) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
         return _backend(backend, x).convolve(x, table, weight, bias, transposed)
 
 
-@torch.library.custom_op("stratformer::sparse_conv_weight_gradient", mutates_args=())
+@operator("sparse_conv_weight_gradient")
 def _weight_gradient(x: Tensor, table: Tensor, grad_y: Tensor, backend: str) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
         return _backend(backend, x).weight_gradient(x, table, grad_y)
 
 
-@_convolve.register_fake
+@register_fake(_convolve)
 def _(x: Tensor, table: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, backend: str) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[2 if transposed else 0])
 
 
-@_weight_gradient.register_fake
+@register_fake(_weight_gradient)
 def _(x: Tensor, table: Tensor, grad_y: Tensor, backend: str) -> Tensor:
     return x.new_empty(grad_y.shape[1], table.shape[1], x.shape[1])
 
@@ -80,4 +82,4 @@ def _differentiate(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, None, grad_weight, grad_y.sum(0) if for_bias else None, None, None
 
 
-_convolve.register_autograd(_differentiate, setup_context=_save)
+register_autograd(_convolve, _differentiate, setup_context=_save)

@@ -16,9 +16,12 @@ class _Neighbourhoods(ctypes.Structure):
     )
 
 
-@torch.compiler.assume_constant_result
 def _library_loads() -> bool:
     return native.available()
+
+
+# What `torch.compiler.assume_constant_result` does, without its import of the compiler.
+_library_loads._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def runs_compiled(*tensors: Tensor | None) -> bool:

@@ -10,13 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.library import register_autograd, register_fake
 from torch.nn import functional as F
 
 from stratformer.ops.fused.calls import call, check_shape, runs_compiled
 from stratformer.ops.native.buffers import empty_result
+from stratformer.ops.operators import operator
 
 Affine = tuple[Tensor, Tensor]
 _PARAMETERS = "norm_weight", "norm_bias", "first_weight", "first_bias", "second_weight", "second_bias"
+_SCHEMA = ", ".join(f"Tensor? {name}" for name in ("row_scale", *_PARAMETERS))
 
 
 def fused_linear(
@@ -103,7 +106,8 @@ def _empty_output(x: Tensor, residual: Tensor | None, row_scale: Tensor | None, 
     return empty_result(x, (rows, outputs))
 
 
-def _forward(x: Tensor, residual: Tensor | None, row_scale: Tensor | None, *parameters: Any) -> Tensor:
+@operator("dense", f"(Tensor x, Tensor? residual, {_SCHEMA}) -> Tensor", differentiable=True)
+def _dense(x: Tensor, residual: Tensor | None, row_scale: Tensor | None, *parameters: Any) -> Tensor:
     y = _empty_output(x, residual, row_scale, *parameters)
     _call("sf_dense", x, row_scale, parameters, residual, y)
     return y
@@ -120,6 +124,7 @@ def _with_gaps(gradients: list[Tensor], x_gradient: bool, parameters: Sequence[A
     return [next(given) if wanted else None for wanted in (x_gradient, *(tensor is not None for tensor in parameters))]
 
 
+@operator("dense_backward", f"(Tensor grad_y, bool x_gradient, Tensor x, {_SCHEMA}) -> Tensor[]")
 def _backward(grad_y: Tensor, x_gradient: bool, x: Tensor, row_scale: Tensor | None, *parameters: Any) -> list[Tensor]:
     gradients = _empty_gradients(grad_y, x_gradient, x, row_scale, *parameters)
     grad_x, *targets = _with_gaps(gradients, x_gradient, parameters)
@@ -134,12 +139,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     x, row_scale, *parameters = ctx.saved_tensors
     x_gradient, residual_gradient = ctx.needs_input_grad[:2]
-    computed = _dense_backward(grad_y, x_gradient, x, row_scale, *parameters)
+    computed = _backward(grad_y, x_gradient, x, row_scale, *parameters)
     grad_x, *gradients = _with_gaps(computed, x_gradient, parameters)
     return grad_x, grad_y if residual_gradient else None, None, *gradients
 
 
-@torch.library.custom_op("stratformer::normalise", mutates_args=())
+@operator("normalise")
 def _normalise(x: Tensor, weight: Tensor, bias: Tensor, by_row: bool, gelu: bool, residual: Tensor | None) -> Tensor:
     for name, tensor in ("the input of a norm", x), ("residual", residual):
         check_shape(name, tensor, len(x), len(weight))
@@ -148,17 +153,7 @@ def _normalise(x: Tensor, weight: Tensor, bias: Tensor, by_row: bool, gelu: bool
     return y
 
 
-_normalise.register_fake(lambda x, *_: x.new_empty(x.shape))
-_SCHEMA = ", ".join(f"Tensor? {name}" for name in ("row_scale", *_PARAMETERS))
-_dense = torch.library.custom_op(
-    "stratformer::dense", _forward, mutates_args=(), schema=f"(Tensor x, Tensor? residual, {_SCHEMA}) -> Tensor"
-)
-_dense_backward = torch.library.custom_op(
-    "stratformer::dense_backward",
-    _backward,
-    mutates_args=(),
-    schema=f"(Tensor grad_y, bool x_gradient, Tensor x, {_SCHEMA}) -> Tensor[]",
-)
-_dense.register_fake(_empty_output)
-_dense_backward.register_fake(_empty_gradients)
-_dense.register_autograd(_differentiate, setup_context=_save)
+register_fake(_normalise, lambda x, *_: x.new_empty(x.shape))
+register_fake(_dense, _empty_output)
+register_fake(_backward, _empty_gradients)
+register_autograd(_dense, _differentiate, setup_context=_save)

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.library import register_autograd, register_fake
 
 from stratformer.ops.fused.calls import call_with_neighbours, check_shape, runs_compiled
 from stratformer.ops.fused.pooling import gather_lists
 from stratformer.ops.native.buffers import empty_result
+from stratformer.ops.operators import operator
 
 
 def kernel_point_sums(features: Tensor, xyz: Tensor, rows: Tensor, kernel_points: Tensor, reach: float) -> Tensor:
@@ -46,7 +48,7 @@ def _empty_sums(features: Tensor, xyz: Tensor, rows: Tensor, kernel_points: Tens
     return empty_result(features, (size, channels, kernel_points.shape[0]))
 
 
-@torch.library.custom_op("stratformer::kernel_point_sums", mutates_args=())
+@operator("kernel_point_sums", differentiable=True)
 def _sums(features: Tensor, xyz: Tensor, rows: Tensor, kernel_points: Tensor, reach: float) -> Tensor:
     out = _empty_sums(features, xyz, rows, kernel_points, reach)
     kernel = kernel_points, len(kernel_points), reach
@@ -54,7 +56,7 @@ def _sums(features: Tensor, xyz: Tensor, rows: Tensor, kernel_points: Tensor, re
     return out
 
 
-@torch.library.custom_op("stratformer::kernel_point_sums_backward", mutates_args=())
+@operator("kernel_point_sums_backward")
 def _backward(grad_out: Tensor, xyz: Tensor, rows: Tensor, kernel_points: Tensor, reach: float) -> Tensor:
     grad = empty_result(grad_out, grad_out.shape[:2])
     kernel = kernel_points, len(kernel_points), reach
@@ -71,6 +73,6 @@ def _differentiate(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     return _backward(grad_out, *ctx.saved_tensors, ctx.reach), None, None, None, None
 
 
-_sums.register_fake(_empty_sums)
-_backward.register_fake(lambda grad_out, *_: grad_out.new_empty(grad_out.shape[:2]))
-_sums.register_autograd(_differentiate, setup_context=_save)
+register_fake(_sums, _empty_sums)
+register_fake(_backward, lambda grad_out, *_: grad_out.new_empty(grad_out.shape[:2]))
+register_autograd(_sums, _differentiate, setup_context=_save)

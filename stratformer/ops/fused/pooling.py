@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.library import register_autograd, register_fake
 
 from stratformer.ops.fused.calls import call_with_neighbours, check_shape, runs_compiled
 from stratformer.ops.native.buffers import empty_result
+from stratformer.ops.operators import operator
 
 
 def neighbour_sum(features: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
@@ -40,7 +42,7 @@ def _empty_pooled(features: Tensor, rows: Tensor) -> Tensor:
     return empty_result(features, (targets, channels))
 
 
-@torch.library.custom_op("stratformer::neighbour_sum", mutates_args=())
+@operator("neighbour_sum", differentiable=True)
 def _sum(features: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     check_shape("weights", weights, *rows.shape)
     out = _empty_pooled(features, rows)
@@ -48,7 +50,7 @@ def _sum(features: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     return out
 
 
-@torch.library.custom_op("stratformer::neighbour_max", mutates_args=())
+@operator("neighbour_max", differentiable=True)
 def _max(features: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     out, winners = _empty_maxima(features, rows)
     call_with_neighbours("sf_neighbour_max", rows, features.shape, features, out, winners)
@@ -60,7 +62,7 @@ def _empty_maxima(features: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     return out, torch.empty_like(out, dtype=torch.uint8)
 
 
-@torch.library.custom_op("stratformer::pooling_backward", mutates_args=())
+@operator("pooling_backward")
 def _backward(grad_out: Tensor, rows: Tensor, routes: Tensor, sources: int) -> Tensor:
     """`routes` are the weights of a sum or the winners of a maximum."""
     grad = _empty_gradient(grad_out, rows, routes, sources)
@@ -83,8 +85,8 @@ def _differentiate(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | Non
     return _backward(grad_out, *ctx.saved_tensors, ctx.sources), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-_sum.register_fake(lambda features, rows, weights: _empty_pooled(features, rows))
-_max.register_fake(_empty_maxima)
-_backward.register_fake(_empty_gradient)
-_sum.register_autograd(_differentiate, setup_context=_save)
-_max.register_autograd(_differentiate, setup_context=_save)
+register_fake(_sum, lambda features, rows, weights: _empty_pooled(features, rows))
+register_fake(_max, _empty_maxima)
+register_fake(_backward, _empty_gradient)
+register_autograd(_sum, _differentiate, setup_context=_save)
+register_autograd(_max, _differentiate, setup_context=_save)

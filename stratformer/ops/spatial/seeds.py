@@ -3,12 +3,14 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.library import register_fake
 
+from stratformer.ops.operators import operator
 from stratformer.ops.scenes import scene_of_rows
 from stratformer.ops.spatial.sampling import farthest_point_sample
 
 
-@torch.library.custom_op("stratformer::farthest_seeds", mutates_args=())
+@operator("farthest_seeds")
 def farthest_seeds(xyz: Tensor, offsets: Tensor, eligible: Tensor, count: int) -> Tensor:
     """Spread `count` seeds over the `eligible` [N] rows of each scene, starting at the first of them.
 
@@ -23,7 +25,7 @@ def farthest_seeds(xyz: Tensor, offsets: Tensor, eligible: Tensor, count: int) -
     return rows.new_full((len(counts), count), -1).masked_scatter_(torch.arange(count) < counts[:, None], picks)
 
 
-@farthest_seeds.register_fake
+@register_fake(farthest_seeds)
 def _(xyz: Tensor, offsets: Tensor, eligible: Tensor, count: int) -> Tensor:
     return xyz.new_empty(offsets.shape[0] - 1, count, dtype=torch.int64)
 

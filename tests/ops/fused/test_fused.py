@@ -183,3 +183,11 @@ def test_registration(name):
         "kernel_point_sums": (name, (x, torch.rand(9, 3), rows, torch.rand(15, 3), 0.5)),
     }[name]
     assert set(torch.library.opcheck(getattr(torch.ops.stratformer, op), arguments).values()) == {"SUCCESS"}
+
+
+@compiled_only
+def test_a_second_derivative_is_refused_not_dropped():
+    x, weight = torch.randn(2, 4, 4, requires_grad=True)
+    (gradient,) = torch.autograd.grad(fused_linear(x, weight).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="dense_backward has no derivative"):
+        gradient.sum().backward()
