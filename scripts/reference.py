@@ -64,7 +64,7 @@ def command(name: str) -> Iterator[str]:
     yield table(("argument", "meaning"), rows)
 
 
-def commented(node: yaml.Node, lines: list[str], path: str = "") -> Iterator[tuple[str, str, str]]:
+def commented(node: Any, lines: list[str], path: str = "") -> Iterator[tuple[str, str, str]]:
     """The key, the value as typed and the comment of each setting that has a comment."""
     for key, value in node.value:
         setting, _, comment = lines[key.start_mark.line].partition("  # ")
