@@ -18,7 +18,7 @@ data:
   unit: m
   voxel_size: 0.75  # the terrain feature parts a voxel's points by their height
   voxel_point: central
-  features: [terrain, {kind: returns, optional: true}, patch, "shape:12"]
+  features: [terrain, {kind: returns, optional: true}, patch, "shape:6", "shape:24"]
   crop_points: 3000
   batch_points: 6000
   crop_balance: 0.3

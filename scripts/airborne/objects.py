@@ -92,6 +92,18 @@ def add_plants(rng: Generator, scene: Scene, tallest: float, cover: float) -> No
     scene.height[rows[hit]], scene.kinds[rows[hit]] = height[hit], VEGETATION
 
 
+def add_thicket(rng: Generator, scene: Scene, density: float) -> None:
+    """Scrub, tall crops or a canopy, so close that few pulses reach the ground. Only its roughness gives it away."""
+    tallest = spread(rng, 1.3, 25)
+    inward = waves(rng, scene, spread(rng, 20, 130), 3) - rng.uniform(-0.4, 1.2)
+    crowns = 1 + rng.uniform(0.06, 0.2) * waves(rng, scene, 2 + tallest * spread(rng, 0.6, 2))
+    top = tallest * np.sqrt((inward / spread(rng, 0.05, 0.6)).clip(0, 1)) * crowns
+    height = top - rng.standard_exponential(len(top), np.float32) * (0.1 + tallest * spread(rng, 0.01, 0.15))
+    stopped = rng.random(len(top), np.float32) > max(spread(rng, 0.003, 0.08), spread(rng, 0.006, 0.06) / density)
+    rows = np.flatnonzero(stopped & (height > scene.height.clip(min=0.1)) & (scene.kinds != BUILDING))
+    scene.height[rows], scene.kinds[rows] = height[rows], VEGETATION
+
+
 def add_vehicles(rng: Generator, scene: Scene) -> None:
     u, v, (length, height, _, chance) = _lattice(rng, scene, rng.uniform(6, 14))
     parked = chance < 0.3 * waves(rng, scene, 70, 3)
@@ -99,11 +111,13 @@ def add_vehicles(rng: Generator, scene: Scene) -> None:
     scene.height[rows], scene.kinds[rows] = (1.3 + height[rows] ** 4 * 1.5) * (1 - 0.3 * (np.abs(u[rows]) > 1.2)), OTHER
 
 
-def add_row(rng: Generator, scene: Scene, side: float) -> None:
-    """Something long and narrow that is no embankment: a train, a wall or a clipped hedge."""
+def add_rows(rng: Generator, scene: Scene, side: float) -> None:
+    """Long and narrow things that are no embankments, alone or side by side: trains, walls or clipped hedges."""
     u, v = turned(rng, scene, side)
-    is_open = (scene.kinds & GROUND) > 0
-    rows = np.flatnonzero(is_open & (np.abs(u) < spread(rng, 20, 150)) & (np.abs(v) < rng.uniform(0.5, 2.2)))
+    spacing = rng.uniform(4.5, 12)
+    is_open = ((scene.kinds & GROUND) > 0) & (v > 0) & (v < spacing * rng.choice([1, 1, 2, 5]))
+    u += np.sin(v // spacing * 5) * 40
+    rows = np.flatnonzero(is_open & (np.abs(u) < spread(rng, 20, 150)) & (v % spacing < rng.uniform(1, 4.2)))
     scene.height[rows] = rng.uniform(1.5, 4.5) + rng.normal(0, spread(rng, 0.03, 0.3), len(rows))
     scene.kinds[rows] = OTHER | VEGETATION | BUILDING
 

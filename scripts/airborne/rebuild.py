@@ -24,12 +24,11 @@ from terrain_training import train_terrain
 
 from stratformer._files import atomic_path
 from stratformer.checkpoint.handover import export
-from stratformer.data.features.terrain import Terrain
 from stratformer.data.features.terrain.network import KINDS
+from stratformer.evaluation import evaluate
 from stratformer.training import train
 
 _LOGIT_OFFSETS = (-0.3, 0.7, 0.0, 0.8, 0.0)  # of KINDS; chosen on the val splits
-_COURSES = ("first_course.ckpt", "second_course.ckpt")
 _CODES = (1, 2, 5, 6, 7)  # of KINDS
 _PARTIAL = 200  # A point of several possible classes has this code plus their bits.
 _CREDIT = (
@@ -42,19 +41,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--terrain-steps", type=int, nargs=2, default=[9000, 1750], help="of its two courses")
-    parser.add_argument("--scenes", type=int, default=320, help="how many the transformer trains on")
+    parser.add_argument("--terrain-steps", type=int, default=22000)
+    parser.add_argument("--scenes", type=int, default=480, help="how many the transformer trains on")
     parser.add_argument("overrides", nargs="*", help="for `stratformer train`")
     options = parser.parse_intermixed_args()
     out, surveys = options.out.resolve(), read_surveys(options.data)
     (out / "scenes/train").mkdir(parents=True, exist_ok=True)
 
-    first, second = options.terrain_steps
-    for name, steps in zip(_COURSES, (0, second), strict=True):
-        if not (out / name).exists():
-            network = train_terrain(surveys, first, steps, out / "terrain_state.pt")
-            with atomic_path(out / name) as partial:
-                torch.save(dict(network.state_dict()), partial)
+    if not (terrain := out / "weights.ckpt").exists():
+        network = train_terrain(surveys, options.terrain_steps, out / "terrain_state.pt")
+        with atomic_path(terrain) as partial:
+            torch.save(dict(network.state_dict()), partial)
 
     for number in range(options.scenes):
         if not (path := out / f"scenes/train/{number:03}.laz").exists():
@@ -63,13 +60,13 @@ def main() -> None:
 
     sets = {bits: [name for index, name in enumerate(KINDS) if bits >> index & 1] for bits in range(1, ANYTHING)}
     partial_codes = ",".join(f"{_PARTIAL + bits}:[{','.join(names)}]" for bits, names in sets.items() if len(names) > 1)
-    weights = json.dumps(str(out / _COURSES[1]), ensure_ascii=False)
+    weights = json.dumps(str(terrain), ensure_ascii=False)
     settings = [
         *("experiment=airborne", f"data.root={out / 'scenes'}", f"data.cache_dir={out / 'cache'}", "logger=csv"),
         f"data.recode=[{{codes:{{{partial_codes}}}}}]",
         f"data.features.0={{kind:terrain,face_odds:1,weights:{weights}}}",
         *(f"run_dir={out / 'run'}", "checkpoint_every_steps=500", "validation.report=last"),
-        "optimizer._target_=muon.MuonAndAdam",
+        *("optimizer._target_=muon.MuonAndAdam", "trainer.max_steps=14000"),
         f"resume={(out / 'run/checkpoints/last.ckpt').exists()}",
     ]
     train([*settings, *options.overrides])
@@ -77,27 +74,22 @@ def main() -> None:
 
 
 def assemble(out: Path, trained_on: list[str]) -> None:
-    """Ships the mean of the courses' weights: the first takes terraces for halls, and the second plateaus."""
-    first, second = (Terrain(str(out / name)).state_dict() for name in _COURSES)
-    terrain = {name: (first[name] + second[name]) / 2 for name in first}
-    torch.save(terrain, out / "weights.ckpt")
     checkpoint = export(out / "run/checkpoints/last.ckpt", out / "airborne.ckpt", overwrite=True)
-    checkpoint.preprocessing = replace(
-        checkpoint.preprocessing,
-        features=("terrain", *checkpoint.preprocessing.features[1:]),
-        weights={f"0.{name}": tensor for name, tensor in terrain.items()},
-    )
+    features = "terrain", *checkpoint.preprocessing.features[1:]  # with the rules for faces, and without a path
+    checkpoint.preprocessing = replace(checkpoint.preprocessing, features=features)
     checkpoint.model.head[-1].bias.data += torch.tensor(_LOGIT_OFFSETS)
-    checkpoint.scores = {}  # They were those of another terrain.
     checkpoint.trained_on = trained_on  # the surveys, not their changed copies, so that `evaluate` knows them
     checkpoint.run["licence"] = _CREDIT
+    checkpoint.save(out / "airborne.ckpt")
+    metrics = evaluate(out / "airborne.ckpt", split="val", data={"root": str(out / "scenes")})
+    checkpoint.scores = {name: metrics[name] for name in checkpoint.scores}
     checkpoint.save(out / "airborne.ckpt")
 
 
 def make_scene(surveys: list[Survey], number: int) -> Scene:
     """Mostly dense and real, where the transformer has most to add to the terrain network."""
     rng = np.random.default_rng([3, number])
-    density = spread(rng, *[(0.18, 1.2), (1.2, 8), (8, 60)][rng.choice(3, p=[0.22, 0.2, 0.58])])
+    density = spread(rng, *[(0.18, 1.2), (1.2, 8), (8, 60)][rng.choice(3, p=[0.28, 0.17, 0.55])])
     survey = choose_survey(rng, surveys, density, favour_towns=True)
     density = min(density, max(1.2, 1.2 * survey.density))
     side = 155 * density**-0.27

@@ -41,10 +41,9 @@ def add_hills(rng: Generator, scene: Scene, side: float, steepness: float) -> No
 def add_breaks(rng: Generator, scene: Scene, side: float, count: int, districts: int = 0) -> None:
     """Cliffs, terraces, quarries and earthworks. A building is lifted whole, since none is cut by a cliff."""
     lift = np.zeros(len(scene), np.float32)
+    landforms = (_cliff, _terraces, _quarry, _earthwork, _earthwork, _platform, _platform, _bridge, _bridge)
     for _ in range(count):
-        lift += (_cliff, _terraces, _quarry, _earthwork, _earthwork, _platform, _platform)[rng.integers(7)](
-            rng, scene, side
-        )
+        lift += landforms[rng.integers(len(landforms))](rng, scene, side)
     for _ in range(districts):
         lift += _district(rng, scene, side)
     scene.terrain += lift
@@ -92,7 +91,7 @@ def _quarry(rng: Generator, scene: Scene, side: float) -> np.ndarray:
 
 
 def _earthwork(rng: Generator, scene: Scene, side: float) -> np.ndarray:
-    """An embankment, a cutting or a ditch. A bridge may carry the first over a gap, or cross the others."""
+    """An embankment, a cutting or a ditch."""
     u, v = turned(rng, scene, side)
     u = np.abs(u + v * v * rng.normal(0, 0.001))
     half, height, is_raised = spread(rng, 1, 14), spread(rng, 0.8, 9), rng.random() < 0.55
@@ -100,16 +99,24 @@ def _earthwork(rng: Generator, scene: Scene, side: float) -> np.ndarray:
     profile = height * (1 - _ramp(u - half, height / gradient))
     if rng.random() < 0.3:
         profile *= _ramp(v + 60, spread(rng, 40, 150))
-    lift = profile if is_raised else -profile
-    if height > 3 and half > 2 and rng.random() < 0.5:
-        if is_raised:
-            lift = profile * _ramp(np.abs(v) - spread(rng, 4, 30), spread(rng, 0.5, 8))
-            deck = np.where(u < half, profile - lift, 0)
-        else:
-            deck = np.where(np.abs(v) < spread(rng, 2, 10), profile, 0)
-        on = np.flatnonzero(deck > 0.4)
-        scene.height[on], scene.kinds[on], scene.returns[on] = deck[on], OTHER, SINGLE_RETURN
-    return lift
+    return profile if is_raised else -profile
+
+
+def _bridge(rng: Generator, scene: Scene, side: float) -> np.ndarray:
+    """A road that crosses a cutting or a river, a gap in its own embankment, or some of both."""
+    u, v = turned(rng, scene, side)
+    across, along = np.abs(u + v * v * rng.normal(0, 0.001)), np.abs(v + u * rng.normal(0, 0.4))
+    half, span, height = spread(rng, 1.5, 13), spread(rng, 4, 45), spread(rng, 3, 13)
+    slope = height / (rng.uniform(0.4, 1.2) if rng.random() < 0.7 else 8)
+    raised = float(rng.choice([0, height, height * rng.random()]))
+    bank = raised * (1 - _ramp(across - half, raised / rng.uniform(0.4, 1) + 0.01))
+    bank *= 1 - _ramp(along - span - slope, spread(rng, 60, 300))
+    gap = 1 - _ramp(along - span, slope)
+    # Slanting pulses reach the ground under the deck's edges.
+    on = np.flatnonzero((across < half - rng.uniform(0, 1) * rng.random(len(u), np.float32)) & (gap * height > 0.4))
+    railing = (across[on] > half - 0.5) * rng.random(len(on)) * rng.uniform(0, 1.3)
+    scene.height[on], scene.kinds[on], scene.returns[on] = gap[on] * height + railing, OTHER, SINGLE_RETURN
+    return bank * (1 - gap) - (height - raised) * gap
 
 
 def _district(rng: Generator, scene: Scene, side: float) -> np.ndarray:

@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 from numpy.random import Generator
-from objects import add_buildings, add_plants, add_row, add_vehicles, with_outliers
+from objects import add_buildings, add_plants, add_rows, add_thicket, add_vehicles, with_outliers
 from relief import add_breaks, add_hills, spread, turned, waves
 from surveys import GROUND, NOISE, SINGLE_RETURN, Scene, Survey
 
@@ -46,13 +46,13 @@ def real_scene(rng: Generator, survey: Survey, side: float, density: float, chan
     if rng.random() < 0.35 * change:
         scene = scene.take(np.argsort(scene.x))
         add_buildings(rng, scene, side, int(side**2 / spread(rng, 1500, 20000)), rng.integers(3))
+    if rng.random() < 0.08 * change:
+        add_thicket(rng, scene, density)
     return _as_surveyed(rng, scene, side, density, change)
 
 
 def generated_scene(rng: Generator, side: float, density: float) -> Scene:
-    x, y = _pulses(rng, side, density)
-    zeros = np.zeros(len(x), np.float32)
-    scene = Scene(x, y, zeros, zeros.copy(), np.full(len(x), GROUND), np.full(len(x), SINGLE_RETURN))
+    scene = _level_ground(rng, side, density)
     is_town = rng.random() < 0.6
     add_hills(rng, scene, side, spread(rng, 0.02, 0.55) if is_town else spread(rng, 0.08, 0.9))
     if rng.random() < 0.12:
@@ -60,12 +60,26 @@ def generated_scene(rng: Generator, side: float, density: float) -> Scene:
     add_breaks(rng, scene, side, int(rng.integers(0 if is_town else 1, 3 + int(side // 50))))
     if is_town:
         add_vehicles(rng, scene)
+        if rng.random() < 0.3:
+            add_rows(rng, scene, side)
         add_buildings(rng, scene, side, int(side**2 / spread(rng, 350, 5000)), rng.choice([0, 0, 1, 2, 4]))
     for tallest in (spread(rng, 0.8, 4), spread(rng, 5, 15), spread(rng, 12, 40)):
         if rng.random() < 0.6:
             add_plants(rng, scene, tallest, rng.uniform(-0.2, 0.4 if is_town else 1.1))
+    if rng.random() < 0.25:
+        add_thicket(rng, scene, density)
     scene.returns[:] = SINGLE_RETURN
     return _as_surveyed(rng, scene, side, density, 1)
+
+
+def open_land(rng: Generator, side: float, density: float) -> Scene:
+    """Bare fields, perhaps with a hall: both are wide and smooth, and only walls tell them apart."""
+    scene = _level_ground(rng, side, density)
+    add_hills(rng, scene, side, spread(rng, 0.005, 0.15))
+    if rng.random() < 0.4:
+        add_breaks(rng, scene, side, 1)
+    add_buildings(rng, scene, side, int(rng.integers(6)), rng.choice([0, 0, 1, 2]))
+    return _as_surveyed(rng, scene, side, density, 0.5)
 
 
 def stepped_town(rng: Generator, survey: Survey, side: float, density: float) -> Scene:
@@ -78,12 +92,18 @@ def stepped_town(rng: Generator, survey: Survey, side: float, density: float) ->
         add_hills(rng, scene, side, spread(rng, 0.02, 0.5))
     add_breaks(rng, scene, side, int(rng.integers(3)), districts=int(rng.integers(1, 2 + int(side // 50))))
     for _ in range(rng.integers(3)):
-        add_row(rng, scene, side)
+        add_rows(rng, scene, side)
     add_buildings(rng, scene, side, int(side**2 / spread(rng, 700, 10000)), rng.choice([0, 1, 1, 2, 3]), clear=True)
     if rng.random() < 0.35:  # a strip that was not flown
         flown = np.abs(turned(rng, scene, side)[0]) > rng.uniform(0.03, 0.15) * side
         scene = scene.take(flown)
     return _as_surveyed(rng, scene, side, density, 1)
+
+
+def _level_ground(rng: Generator, side: float, density: float) -> Scene:
+    x, y = _pulses(rng, side, density)
+    zeros = np.zeros(len(x), np.float32)
+    return Scene(x, y, zeros, zeros.copy(), np.full(len(x), GROUND), np.full(len(x), SINGLE_RETURN))
 
 
 def _pulses(rng: Generator, side: float, density: float) -> tuple[np.ndarray, np.ndarray]:
@@ -152,4 +172,6 @@ def _as_surveyed(rng: Generator, scene: Scene, side: float, density: float, chan
         scene = Scene.join([scene, scene.take(rng.random(len(scene)) < rng.random())])
     if rng.random() < 0.7 * change:
         scene.terrain += rng.standard_normal(len(scene), np.float32) * spread(rng, 0.01, 0.13 if density < 3 else 0.05)
+    if density > 1.5 and rng.random() < 0.2 * change:  # two strips that do not quite fit
+        scene.terrain += (rng.random(len(scene), np.float32) < 0.5) * np.float32(spread(rng, 0.03, 0.18))
     return with_outliers(rng, scene, density) if rng.random() < 0.55 * change else scene

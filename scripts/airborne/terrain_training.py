@@ -9,32 +9,30 @@ import numpy as np
 import torch
 from muon import Muon
 from relief import spread
-from scenes import choose_survey, generated_scene, real_scene, stepped_town
+from scenes import choose_survey, generated_scene, open_land, real_scene, stepped_town
 from scipy import ndimage
-from surveys import GROUND, NOISE, OTHER, VEGETATION, Survey, nearest_level
+from surveys import BUILDING, GROUND, NOISE, OTHER, VEGETATION, Survey, nearest_level
 from torch import Tensor
 
 from stratformer.data.features.terrain import cells, network
-from stratformer.data.features.terrain.evidence import evidence
+from stratformer.data.features.terrain.evidence import evidence, opening
 
 _CROP, _BATCH = 96, 6
 _POOL = 128  # Crops come from the latest so many scenes.
 _STEPS_PER_SCENE = 2
 _SAVE_EVERY = 250
-_SECOND_COURSE = 1_000_000  # the number of its first scene
 
 
 def make_raster(surveys: list[Survey], number: int) -> tuple[Tensor, ...]:
     """The network's three inputs, and each candidate's possible classes and weight in the loss."""
     rng = np.random.default_rng([1, number])
-    density = spread(rng, 0.17, 1.5) if rng.random() < 0.66 else spread(rng, 1.5, 22)
+    density = spread(rng, 0.17, 1.5) if rng.random() < 0.62 else spread(rng, 1.5, 35)
     side = 320 if density < 0.4 else 224 if density < 1.2 else 176 if density < 3.5 else 128 if density < 9 else _CROP
-    if number >= _SECOND_COURSE and rng.random() < 0.62:
-        scene = stepped_town(rng, choose_survey(rng, surveys, density), side - 0.5, density)
-    elif rng.random() < 0.42:
-        scene = generated_scene(rng, side - 0.5, density)
-    else:
-        scene = real_scene(rng, choose_survey(rng, surveys, density), side - 0.5, density)
+    make = (real_scene, stepped_town, generated_scene, open_land)[rng.choice(4, p=[0.42, 0.2, 0.33, 0.05])]
+    if make is open_land:
+        side, density = 256, spread(rng, 0.5, 10)
+    source = [choose_survey(rng, surveys, density)] if make in (real_scene, stepped_town) else []
+    scene = make(rng, *source, side - 0.5, density)
     keys = cells.pack(*map(cells.centimetres, (scene.x, scene.y, scene.terrain + scene.height)))
     order = np.argsort(keys)
     raster, places = cells.rasterise(keys[order], (side, side))
@@ -49,6 +47,10 @@ def make_raster(surveys: list[Survey], number: int) -> tuple[Tensor, ...]:
     )
     cost[chosen.kinds == NOISE] *= 1.5
     chosen.kinds[((chosen.kinds & (OTHER | VEGETATION)) > 0) & (chosen.height < 0.15)] |= GROUND
+    # A roof that fills the scene cannot be told from a field, and would teach that fields are roofs.
+    x, y, z = chosen.x[0], chosen.y[0], chosen.terrain[0] + chosen.height[0]
+    beneath = opening(nearest_level(x, y, z, chosen.kinds[0] != NOISE), 96)[x.astype(int), y.astype(int)]
+    chosen.kinds[(chosen.kinds == BUILDING) & (z < beneath + 1)] |= GROUND
     kinds, weights = np.full((3, side, side), 255, np.uint8), np.zeros((3, side, side), np.float32)
     kinds[:, occupied], weights[:, occupied] = chosen.kinds, cost
     # Sparse scenes have fewer candidates, but matter as much.
@@ -68,9 +70,7 @@ def _loss(logits: Tensor, kinds: Tensor, weights: Tensor) -> Tensor:
     return (losses * weights).sum() / (_BATCH * _CROP**2)
 
 
-def train_terrain(surveys: list[Survey], first: int, second: int, state_file: Path) -> network.TerrainNetwork:
-    """Two courses of so many steps. The second, at a lower rate, is mostly of towns built on several levels."""
-    steps = first + second
+def train_terrain(surveys: list[Survey], steps: int, state_file: Path) -> network.TerrainNetwork:
     torch.manual_seed(0)
     model = network.TerrainNetwork().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     hidden = {name: p for name, p in model.named_parameters() if p.ndim == 4 and len(p) != 3 * len(network.KINDS)}
@@ -85,10 +85,9 @@ def train_terrain(surveys: list[Survey], first: int, second: int, state_file: Pa
     raster = functools.lru_cache(2 * _POOL)(functools.partial(make_raster, surveys))
     recent = []
     for step in range(done, steps):
-        at, length, oldest, peak = (step, first, 0, 1) if step < first else (step - first, second, _SECOND_COURSE, 0.4)
-        rng, newest = np.random.default_rng([2, step]), oldest + at // _STEPS_PER_SCENE + _POOL // 4
+        rng, newest = np.random.default_rng([2, step]), step // _STEPS_PER_SCENE + _POOL // 4
         crops = []
-        for number in rng.integers(max(oldest, newest - _POOL), newest, _BATCH).tolist():
+        for number in rng.integers(max(0, newest - _POOL), newest, _BATCH).tolist():
             x, y = rng.integers(-16, raster(number)[0].shape[-1] - _CROP + 17, 2).clip(
                 0, raster(number)[0].shape[-1] - _CROP
             )
@@ -105,7 +104,7 @@ def train_terrain(surveys: list[Survey], first: int, second: int, state_file: Pa
         (0.5 * guess + answer).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for optimiser, rate in zip(optimisers, rates, strict=True):
-            optimiser.param_groups[0]["lr"] = rate * peak * min((at + 1) / 50, 1, (1 - at / length) / 0.65)
+            optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 50, 1, (1 - step / steps) / 0.65)
             optimiser.step()
         recent.append([guess.item(), answer.item()])
         if (step + 1) % _SAVE_EVERY == 0 or step + 1 == steps:

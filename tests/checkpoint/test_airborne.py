@@ -52,6 +52,11 @@ def test_a_wide_bare_field_is_no_roof(model, slope, cliff):
     assert (model.predict(xyz).label == 2).mean() > 0.98
 
 
+@pytest.mark.parametrize("slope", [0.2, 0.3, 0.4])
+def test_a_smooth_slope_is_no_pitched_roof(model, slope):
+    assert (model.predict(site(60, 0, 20, slope)[0]).label == 2).mean() > 0.99
+
+
 @pytest.mark.parametrize(("density", "deepest"), [(1, 120), (20, 15)])
 def test_low_outliers_are_noise_and_leave_the_ground_alone(model, density, deepest):
     xyz, truth = site(200 / density**0.4, 15, density, slope=0.2)
@@ -89,7 +94,7 @@ def test_the_cases_that_the_lidar_model_got_wrong(shared, tmp_path, name, field,
 @pytest.mark.slow
 def test_the_recipe_rebuilds_a_model(shared, tmp_path):
     script = Path(__file__).parents[2] / "scripts/airborne/rebuild.py"
-    command = [sys.executable, script, shared / "data", tmp_path, "--terrain-steps", "1", "1", "--scenes", "1"]
+    command = [sys.executable, script, shared / "data", tmp_path, "--terrain-steps", "1", "--scenes", "1"]
     subprocess.run([*command, "trainer.max_steps=1"], check=True)
     assert Predictor(tmp_path / "airborne.ckpt").classes == Predictor("airborne").classes
 

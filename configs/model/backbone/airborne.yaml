@@ -3,5 +3,8 @@ defaults:
   - lidar
   - _self_
 
-depths: [1, 2, 2, 1]
+channels: [32, 64, 96, 128]
+heads: [2, 4, 6, 8]
+window_voxels: 7  # so that a window of a sparse scan holds more than a few points
+bins_per_window: 12
 level0_attention: false

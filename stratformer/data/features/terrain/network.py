@@ -11,7 +11,7 @@ from torch.nn import functional
 from stratformer.data.features.terrain.evidence import CHANNELS, squashed
 
 KINDS = ("other", "ground", "vegetation", "building", "noise")
-GROUND = KINDS.index("ground")
+GROUND, BUILDING = KINDS.index("ground"), KINDS.index("building")
 _WIDTHS = (16, 24, 40, 56, 72)
 STRIDE = 2 ** (len(_WIDTHS) - 1)
 _PLANE_RADII = (2, 5, 14)

@@ -12,7 +12,7 @@ from torch.nn import functional
 from stratformer.data.features.terrain.cells import Cells, distinct
 from stratformer.data.features.terrain.evidence import evidence
 from stratformer.data.features.terrain.faces import agree_on_faces
-from stratformer.data.features.terrain.network import GROUND, KINDS, TerrainNetwork
+from stratformer.data.features.terrain.network import BUILDING, GROUND, KINDS, TerrainNetwork
 
 # What is kept of an occupied cell. Its terrain is a plane, cut off at the heights of the points that are surely ground.
 CELL = np.dtype(
@@ -22,6 +22,7 @@ CELL = np.dtype(
         ("beliefs", "f2", (3, len(KINDS))),
     ]
 )
+_FLUSH = 0.15  # metres
 _COARSER_WEIGHT = 1 / 40  # of the ground within twice the distance
 
 
@@ -58,7 +59,13 @@ def describe_cells(judge: Judge, cells: Cells, wanted: np.ndarray) -> np.ndarray
     table["along_x"], table["along_y"], table["count"] = along_x, along_y, cells.counts[wanted]
     table["floor"] = np.where(is_ground[0], heights[0], -np.inf)
     table["ceiling"] = np.where(is_ground[2], heights[2], np.inf)
-    table["heights"], table["beliefs"] = heights.T, beliefs[:, :, wanted].transpose(2, 0, 1)
+    # A smooth slope looks like a pitched roof, but no roof continues the plane of the ground around it.
+    beliefs, (x, y, _) = beliefs[:, :, wanted], cells.points[:, :, wanted].swapaxes(0, 1)
+    is_flush = abs(level + along_x * x + along_y * y - heights) < _FLUSH
+    mistaken = beliefs[:, BUILDING] * (is_flush & ~is_ground.any(axis=0))
+    beliefs[:, GROUND] += mistaken
+    beliefs[:, BUILDING] -= mistaken
+    table["heights"], table["beliefs"] = heights.T, beliefs.transpose(2, 0, 1)
     return table
 
 
