@@ -15,11 +15,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import laspy
 import numpy as np
 from rasterio.merge import merge
 
+from stratformer.inference.neighbours import Neighbours
 from stratformer.survey import predict_files, read_status
 from stratformer.viz.check_page import write_check_page
 
@@ -74,7 +76,7 @@ def planning(checkpoint: str, tile: Path, folder: Path, count: int) -> None:
     lay_out(las[np.arange(0, len(las), len(las) // 50 + 1)], folder / "in", count)
     with timed(f"{count:,} tiles: until the first is labelled"), suppress(InterruptedError):
         predict_files(checkpoint, folder / "in", folder / "out", on_outcome=stop)
-    with timed("labelling the others"):
+    with mock.patch.object(Neighbours, "lend", return_value=[]):  # Margins would take long and leave the same records.
         predict_files(checkpoint, folder / "in", folder / "out", skip_finished=True)
     with timed("finding that all are finished"):
         predict_files(checkpoint, folder / "in", folder / "out", skip_finished=True)
