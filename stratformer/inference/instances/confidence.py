@@ -5,11 +5,18 @@ gives a wrong object away is what the rest of the output says about it.
 """
 
 import numpy as np
+import torch
 
 from stratformer.checkpoint.settings import InstanceSettings
 
 USUAL = InstanceSettings()
 _SAFE_SIZE = 5  # times the smallest object allowed
+
+
+def overlaps(masks: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`masks @ others.T` on torch's threads. NumPy's would go on spinning, and halve the speed of the next frame."""
+    with torch.autocast("cpu", enabled=False):
+        return (torch.from_numpy(masks).float() @ torch.from_numpy(others).float().T).numpy()
 
 
 def object_scores(
@@ -27,11 +34,11 @@ def object_scores(
     members = (instance[rows] == np.arange(len(scores))[:, None]).astype(np.float32)
     sizes = members.sum(axis=1)
     # The masks that reach into a right object are crisp, and are that object.
-    common = members @ masks[:, rows].T
+    common = overlaps(members, masks[:, rows])
     trust = (common**2 / (sizes[:, None] + masks.sum(axis=1) - common)).sum(axis=1) / common.sum(axis=1).clip(1e-6)
     if centres is not None:  # Merged objects vote for two centres, and a fragment for one outside it.
-        middles = (members @ xyz[rows] / sizes[:, None])[instance[rows]]
-        misses, radii = (members @ np.square(places[rows] - middles).sum(axis=1) for places in (centres, xyz))
+        middles = (np.einsum("mn,na->ma", members, xyz[rows]) / sizes[:, None])[instance[rows]]
+        misses, radii = (np.einsum("mn,na->m", members, (places[rows] - middles) ** 2) for places in (centres, xyz))
         trust *= radii / (radii + misses + 1e-12)
     trust *= np.sqrt(np.minimum(sizes / (_SAFE_SIZE * least), 1))
     return scores - (1 - trust) * np.maximum(scores - USUAL.min_score, 0)

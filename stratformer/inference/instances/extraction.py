@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from stratformer.checkpoint.settings import InstanceSettings
-from stratformer.inference.instances.confidence import USUAL, object_scores
+from stratformer.inference.instances.confidence import USUAL, object_scores, overlaps
 from stratformer.inference.instances.parts import connected_parts, count_patches, source_rows_without_specks
 from stratformer.models.heads.decoder.output import PanopticOutput
 from stratformer.settings import require
@@ -158,7 +158,7 @@ def _scored_masks(found: _Candidates, settings: InstanceSettings) -> tuple[np.nd
 def _distinct(masks: np.ndarray, duplicate_iou: float) -> np.ndarray:
     """Non-maximum suppression among `masks` [C, n], which come best first."""
     inside = masks[:, masks.any(0)].astype(np.float32)
-    common = inside @ inside.T
+    common = overlaps(inside, inside)
     sizes = common.diagonal()
     duplicates = common > duplicate_iou * (sizes[:, None] + sizes - common)
     kept = np.ones(len(masks), dtype=bool)
