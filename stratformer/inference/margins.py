@@ -93,13 +93,13 @@ def find_margin(name: str, own: Ground, chunks: Iterable[Points], reach: float) 
 def without_rivals(own: Ground, margins: list[Margin], folder: Path) -> list[Margin]:
     """Of neighbours on the same ground, such as two epochs, only the one in the scene's `folder` or that fits best."""
     taken: set[tuple[float, ...]] = set()
-    kept, folder = [], folder.resolve()
+    kept, folder = set(), folder.resolve()
     for margin in sorted(margins, key=lambda margin: (Path(margin.name).parent.resolve() != folder, margin.step)):
         cells = set(map(tuple, own.cells(margin.points.xyz[own.columns(margin.points.xyz)[0]]).tolist()))
         if len(cells & taken) <= _SAME_GROUND * len(cells):
             taken |= cells
-            kept.append(margin)
-    return kept
+            kept.add(margin.name)
+    return [margin for margin in margins if margin.name in kept]  # in an order that no folder changes
 
 
 def _step_at_seam(own: Ground, other: Ground) -> float | None:

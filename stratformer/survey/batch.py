@@ -25,7 +25,7 @@ from stratformer.survey.deliveries import check_products, deliver, described
 from stratformer.survey.footprints import Place, PlaceStore
 from stratformer.survey.jobs import Job, Outcome, Request
 from stratformer.survey.planning import check_outputs, find_files, find_places, with_neighbours
-from stratformer.survey.plans import Plan
+from stratformer.survey.plans import Plan, archived_outputs
 from stratformer.survey.products import Products
 from stratformer.survey.records import relative
 from stratformer.survey.workers import ThisProcess, Workers, check_dask, start_workers
@@ -118,6 +118,8 @@ def predict_files(
         {destination.relative_to(folder).as_posix(): names[source] for source, destination in outputs.items()},
         table=relative(products.objects, folder) if products.objects else None,
     )
+    archived = archived_outputs(folder, plan) if skip_finished else []
+    names |= {path: relative(path, folder) for path in archived}
     needed = [plan.save(folder), *([] if shipped else [Path(request.checkpoint)])]
     needed += [*{path.parent: path for path in names if path.exists()}.values()][:100]
     ranks = process_group() if products else nullcontext()
@@ -134,7 +136,9 @@ def predict_files(
         if products:
             failed = {outcome.source for outcome in outcomes if outcome.state == "failed"}
             labelled = [job for job in share if job.source not in failed]
-            for outcome in deliver(workers, request, labelled, refusals, len(outputs) + len(problems), progress):
+            kept = {outcome.source: outcome.output for outcome in refusals if outcome.output}
+            kept |= {output: output for output in archived}
+            for outcome in deliver(workers, request, labelled, kept, len(outputs) + len(problems), progress):
                 outcomes[:] = [other for other in outcomes if other.source != outcome.source]
                 announce(outcome)
     return outcomes

@@ -68,19 +68,19 @@ def check_products(request: Request, predictor: Predictor, jobs: Sequence[Job]) 
 
 
 def deliver(
-    workers: Workers, request: Request, jobs: list[Job], refused: list[Outcome], total: int, shown: bool
+    workers: Workers, request: Request, jobs: list[Job], kept: dict[Path, Path], total: int, shown: bool
 ) -> Iterator[Outcome]:
     """Make the products of this rank's labelled files that are not up to date, and yield the failures.
 
     Args:
-        refused: outputs that are left alone. One that people have corrected is still a neighbour of the others.
+        kept: by source, outputs that are left alone, such as corrected ones. They are still neighbours of the others.
         total: the number of inputs of all ranks, the failed ones included.
     """
     outputs = dict(_of_all_ranks([(os.path.realpath(job.source), job.output) for job in jobs]))
     own = set(outputs.values())
-    for outcome in refused:
-        if outcome.output and Record.of(outcome.output).recipe == request.recipe and outcome.output.is_file():
-            outputs[os.path.realpath(outcome.source)] = outcome.output
+    for source, output in kept.items():
+        if Record.of(output).recipe == request.recipe and output.is_file():
+            outputs[os.path.realpath(source)] = output
     records = {output: Record.of(output) for output in outputs.values()}
     labels = {output: digest([r.input and r.input.sha256, r.recipe, r.neighbours]) for output, r in records.items()}
     left, done = [], []

@@ -110,7 +110,7 @@ class Record:
             return f"it was made with another {', '.join(changed)}"
         if source.exists() and not source.samefile(output) and not self.input.matches(source):
             return "its input has changed"
-        return "its neighbours have changed" if sorted(neighbours) != self.neighbours else None
+        return "its neighbours have changed" if set(neighbours) != set(self.neighbours) else None
 
 
 @settings()
@@ -126,12 +126,11 @@ def hidden(output: Path, part: str = "") -> Path:
 
 
 def identity(path: Path, known: Fingerprint | None = None) -> str:
-    """The hash of a scan, which labelling it in place does not change."""
+    """The hash of a scan, which labelling it does not change."""
     record = Record.of(path)
     ours = record.files.get(path.name)
     content = Fingerprint.of(path, known, ours).sha256
-    in_place = ours and record.source == path.name and ours.sha256 == content
-    return record.input.sha256 if in_place and record.input else content
+    return record.input.sha256 if record.input and ours and ours.sha256 == content else content
 
 
 def relative(path: Path, folder: Path) -> str:

@@ -13,7 +13,7 @@ from stratformer.cli.main import main
 from stratformer.io import PointCloud, copy_cloud, read_cloud, write_cloud
 from stratformer.survey import read_status
 from tests.inference.scans import rooms_checkpoint
-from tests.survey.folders import files, write_tile
+from tests.survey.folders import files, same_labels, write_tile
 from tests.training.runs import run_process
 
 ORDER = "--terrain", "--height-above-ground", "--objects", "out/objects.csv", "--object-classes", "vegetation,building"
@@ -54,6 +54,23 @@ def test_products_stay_seamless_when_outputs_move_or_one_is_corrected(predict):
     assert predict("moved", "-o", "out", "--skip-finished", *ORDER) == 0 and products() == before
     copy_cloud("out/1.laz", "out/1.laz", {"classification": np.full(250, 9)})
     assert predict("moved", "-o", "out", "--skip-finished", *ORDER) == 1 and products() == before
+
+
+def test_the_output_of_an_archived_input_stays_and_lends_its_margin(predict):
+    for column in (0, 1):
+        write_tile(Path(f"tiles/{column}.laz"), column)
+    write_tile(Path("later/2.laz"), 2)
+    assert predict("tiles", "later", "-o", "whole", "--terrain") == predict("tiles", "-o", "out", *ORDER) == 0
+    before = [os.stat(f"out/{name}").st_mtime_ns for name in ("1.laz", "1.dtm.tif")]
+    os.remove("tiles/0.laz")
+    for _ in range(2):
+        assert predict("tiles", "-o", "out", "--skip-finished", *ORDER) == 0
+        assert [os.stat(f"out/{name}").st_mtime_ns for name in ("1.laz", "1.dtm.tif")] == before
+    os.rename("later/2.laz", "tiles/2.laz")
+    assert predict("tiles", "-o", "out", "--skip-finished", *ORDER) == 0
+    assert [tile.state for tile in read_status("out")] == ["finished"] * 3
+    assert same_labels("out/1.laz", "whole/1.laz")
+    assert Path("out/2.dtm.tif").read_bytes() == Path("whole/2.dtm.tif").read_bytes()
 
 
 def test_epochs_keep_their_own_objects_and_a_later_call_adds_to_the_table(predict):
