@@ -52,8 +52,8 @@ class Slot:
         """Call the part's class with what the framework gives it and the description's other entries."""
         target = self.locate(description)
         # A network without a constructor of its own seems to take anything.
-        bare = getattr(getattr(target, "__init__", None), "__qualname__", "") == "Module.__init__"
-        signature = inspect.Signature() if bare else inspect.signature(target)
+        constructors = [base.__name__ for base in getattr(target, "__mro__", ()) if "__init__" in vars(base)]
+        signature = inspect.Signature() if constructors == ["Module", "object"] else inspect.signature(target)
         arguments = {key: value for key, value in description.items() if key not in (KIND, TARGET)} | given
         for key in (arguments.keys() & self.inherited.keys()) - signature.parameters.keys():
             if arguments[key] == self.inherited[key]:
