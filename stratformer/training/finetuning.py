@@ -36,7 +36,7 @@ def load_pretrained(target: Checkpoint, path: str, allow_import: bool = False) -
     """Copy the weights of the checkpoint at `path` into `target.model`, and make it the target's parent.
 
     A class keeps the rows of the class of its name, or of those that it comes `from`. Weights that read other input
-    features, and heads that the source lacks, stay new. A backbone that does not fit is an error.
+    features, and heads or optional parts that the source lacks, stay new. A backbone that does not fit is an error.
 
     Returns:
         Whether nothing is new, so that the starting weights are worth validating.
@@ -60,11 +60,18 @@ def load_pretrained(target: Checkpoint, path: str, allow_import: bool = False) -
     changed = _changed_data(content, preprocessing, target)
     features = next((text for text in changed if text.startswith("data.features=")), None)
     other_input = _reading_the_input(target) if features else []
+    backbone, optional = source["model"]["arguments"]["backbone"], getattr(target.model.backbone, "optional_parts", {})
+    absent = [setting for setting in optional if backbone.get(setting) is None]
+    built_with = _backbone_overrides(path, backbone, target, absent)
+    added = tuple(f"backbone.{part}." for setting in absent for part in optional[setting])
+    require(
+        not (target.model.is_frozen and any(name.startswith(added) for name in ours)),
+        f"A frozen backbone cannot have parts that {path} lacks. Drop model.freeze, or set {built_with}",
+    )
     require(
         not (other_input and target.model.is_frozen),
         f"A frozen backbone needs the features that {path} was trained on. Set '{features}'",
     )
-    built_with = _backbone_overrides(path, source["model"]["arguments"]["backbone"], target)
     decoders = [each.get("decoder", {}) for each in (source["model"]["arguments"], target.model.arguments)]
 
     new: list[str] = []
@@ -76,7 +83,7 @@ def load_pretrained(target: Checkpoint, path: str, allow_import: bool = False) -
                 (partly if copied else new).append(name)
         elif given is not None and given.shape == tensor.shape:
             tensor.copy_(given)
-        elif name.startswith("backbone."):
+        elif name.startswith("backbone.") and not name.startswith(added):
             found = "missing" if given is None else f"of shape {list(given.shape)}"
             raise InputError(
                 f"The backbone of {path} does not fit: {name} is {found} there, and of shape {list(tensor.shape)} "
@@ -159,13 +166,14 @@ def _reading_the_input(target: Checkpoint) -> list[str]:
     return [name for name, tensor in target.model.state_dict().items() if probe[name].shape != tensor.shape]
 
 
-def _backbone_overrides(path: str, theirs: Mapping[str, Any], target: Checkpoint) -> str:
+def _backbone_overrides(path: str, theirs: Mapping[str, Any], target: Checkpoint, absent: list[str]) -> str:
     """Those that would give the target the source's backbone. Tensors can fit a network that reads them otherwise."""
     ours = target.model.arguments["backbone"]
     kinds = [description.get(TARGET) or description[KIND] for description in (theirs, ours)]
     if kinds[0] != kinds[1]:
         return f"the backbone {kinds[0]}, not {kinds[1]}. Choose its preset with model/backbone=NAME."
-    wiring = {key: theirs.get(key) for key in getattr(target.model.backbone, "wiring_settings", ())}
+    fixed = getattr(target.model.backbone, "wiring_settings", ())
+    wiring = {key: theirs.get(key) for key in fixed if key not in absent}
     overrides = " ".join(_differences("model.backbone", {**theirs, **wiring}, ours))
     require(
         not _differences("", wiring, ours), f"The weights of {path} are wired otherwise. It was built with {overrides}"

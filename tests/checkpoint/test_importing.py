@@ -126,6 +126,18 @@ def test_weights_that_fit_another_wiring_are_refused_as_init_from(tmp_path, caps
     assert "model.backbone.variant=ptv3_2023" in capsys.readouterr().err
 
 
+def test_fine_tuning_can_give_an_encoder_a_decoder(tmp_path, capsys):
+    before = imported(save_encoder(tmp_path, "sonata_small", miniature("sonata", 9, 20, 0.02)[1], False), tmp_path)
+    start = "model/backbone=sonata", *SIZES, f"init_from={tmp_path / 'out.ckpt'}", "optimizer.lr=1e-12"
+    root = write_scans(tmp_path / "scans")
+    assert train(root, tmp_path / "frozen", *start, "+model.freeze=backbone") == 2
+    assert "cannot have parts" in capsys.readouterr().err
+    assert train(root, tmp_path / "run", *start) == 0
+    after = Checkpoint.load(tmp_path / "run/checkpoints/last.ckpt").model.backbone
+    torch.testing.assert_close(after.encoder.state_dict(), before.model.backbone.encoder.state_dict())
+    assert len(after.decoder) == 1
+
+
 def test_a_frozen_encoder_trains_only_its_head_and_needs_its_own_features(tmp_path, capsys):
     before = imported(save_encoder(tmp_path, "sonata_small", miniature("sonata", 9, 20, 0.02)[1], False), tmp_path)
     probe = "model/backbone=sonata", *ENCODER, f"init_from={tmp_path / 'out.ckpt'}", "+model.freeze=backbone"

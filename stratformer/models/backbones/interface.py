@@ -9,6 +9,7 @@ It may also have:
 - `no_weight_decay()`: the names of further parameters that escape decay, besides biases and norms;
 - `semantic_head(num_classes)`: a head in place of the default one, ending in an `nn.Linear`;
 - `wiring_settings`: the settings that change what weights mean but not their shapes, which fine-tuning must keep;
+- `optional_parts`: for each setting that may be null, the modules that it adds, which fine-tuning may start afresh;
 - `rescale(factor)`: adapts weights that are lengths, after fine-tuning took them from another voxel size.
 """
 

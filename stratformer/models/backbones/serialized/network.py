@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field
@@ -48,6 +48,7 @@ class SerializedBackbone(nn.Module):
     """
 
     wiring_settings = ("variant", "heads", "decoder_heads", "norm", "rope_base", "rope_voxel")
+    optional_parts: ClassVar = {"decoder_heads": ("ups", "skips", "decoder")}
 
     @checked
     def __init__(
