@@ -14,6 +14,7 @@ from stratformer.data.setup import DataSetup
 from tests.training.runs import SEMANTIC, TINY, Crash, Watch, load, metrics, same_weights, train, with_callback
 
 HERE = "tests.training.test_safety"
+BEYOND_CHANCE = "trainer.max_steps=80", "optimizer.lr=0.02"
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,7 @@ def rooms(tmp_path_factory):
 @pytest.fixture(scope="module")
 def parent(rooms, tmp_path_factory):
     folder = tmp_path_factory.mktemp("parent")
-    assert train(folder, *SEMANTIC, f"data.root={rooms}", "trainer.max_steps=12", "optimizer.lr=0.02") == 0
+    assert train(folder, *SEMANTIC, f"data.root={rooms}", *BEYOND_CHANCE) == 0
     return folder
 
 
@@ -79,7 +80,7 @@ class Replace(Callback):
 def test_a_val_file_that_is_replaced_changes_no_score_and_bars_resuming(rooms, parent, tmp_path, capsys):
     root = shutil.copytree(rooms, tmp_path / "rooms")
     swap = with_callback(f"{HERE}.Replace", source=str(next(root.glob("test/*"))), target=str(next(root.glob("val/*"))))
-    run = [*SEMANTIC, f"data.root={root}", "trainer.max_steps=12", "optimizer.lr=0.02"]
+    run = [*SEMANTIC, f"data.root={root}", *BEYOND_CHANCE]
     assert train(tmp_path / "run", *run, *swap) == 0
     assert metrics(tmp_path / "run")["scenes"] == metrics(parent)["scenes"]
     shutil.rmtree(root / "test")
