@@ -130,7 +130,7 @@ int sf_patches(const int32_t* neighbours, const int64_t* labels, int64_t count, 
     for (int64_t row = 0; row < count; ++row) {
       int64_t root = sf::root_of(patches, row);
       for (const int32_t* other = neighbours + row * k; other < neighbours + (row + 1) * k; ++other) {
-        if (labels[*other] != labels[row]) continue;
+        if (patches[*other] == root || labels[*other] != labels[row]) continue;
         const int64_t joined = sf::root_of(patches, *other);
         patches[std::max(root, joined)] = std::min(root, joined);
         root = std::min(root, joined);

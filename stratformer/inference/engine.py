@@ -54,6 +54,7 @@ class Engine:
     Args:
         workers: threads that prepare tiles. By default none on a CPU, where the model uses all cores.
         check_input: warn about a scene whose unit is unknown and seems not to be the training data's.
+        with_masks: keep the masks that AP ranks, for `SceneVotes.whole`.
         outputs: a folder for the network's outputs, so that other `instances` settings can be tried without running it
             again. Use one for each checkpoint.
     """
@@ -64,13 +65,14 @@ class Engine:
         protocol: str = "single",
         workers: int | None = None,
         check_input: bool = False,
+        with_masks: bool = True,
         outputs: Path | None = None,
     ) -> None:
         if workers is not None and (not isinstance(workers, int) or workers < 0):
             raise InputError(f"The number of workers must be 0 or more, not {workers!r}.")
         self._checkpoint = checkpoint
         self._protocol = protocol_named(protocol)
-        self._check_input = check_input
+        self._check_input, self._with_masks = check_input, with_masks
         self._network = Network(checkpoint, outputs)
         self._instances = InstanceSettings(**checkpoint.instances)
         on_cpu = self._network.device.type == "cpu"
@@ -149,7 +151,8 @@ class Engine:
             )
         job.answers = np.split(answers, job.batch.offsets[1:-1].tolist())
         if self._checkpoint.is_panoptic and any(given.look.is_first for given in job.inputs):
-            job.instances = extract_instances(output, self._instances, [given.sample.xyz for given in job.inputs])
+            positions = [given.sample.xyz for given in job.inputs]
+            job.instances = extract_instances(output, self._instances, positions, self._with_masks)
 
     def _add_instances(self, job: _Job) -> None:
         """A tile with more objects than the queries can find has its instances found again, in halves."""

@@ -86,7 +86,7 @@ class Predictor:
         up_axis: Any = loaded.preprocessing.up_axis if up is None else up
         loaded.preprocessing = replace(loaded.preprocessing, scale=scale, up_axis=up_axis)
         loaded.model.to(choose_device(device))
-        self._engine = Engine(loaded, protocol, workers, check_input=True)
+        self._engine = Engine(loaded, protocol, workers, check_input=True, with_masks=False)
         self.settings: dict[str, Any] = {"protocol": protocol, "scale": scale, "up": loaded.preprocessing.up_axis}
         self.settings |= {"tile_points": loaded.tiling.max_points, "overlap": loaded.tiling.overlap, **loaded.instances}
         self._upright_like = loaded.statistics if up is None else None

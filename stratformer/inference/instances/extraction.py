@@ -71,12 +71,16 @@ class _Candidates(NamedTuple):
 
 
 def extract_instances(
-    output: PanopticOutput, settings: InstanceSettings | None = None, positions: Sequence[np.ndarray] = ()
+    output: PanopticOutput,
+    settings: InstanceSettings | None = None,
+    positions: Sequence[np.ndarray] = (),
+    with_masks: bool = True,
 ) -> list[SceneInstances]:
     """Decode the final prediction of each scene in a batch.
 
     Args:
         positions: each scene's `Sample.xyz`, for speed: a feature may have found its neighbours already.
+        with_masks: also list the overlapping masks, which only AP needs.
     """
     settings = InstanceSettings() if settings is None else settings
     final = output.predictions[-1]
@@ -99,14 +103,12 @@ def extract_instances(
         scene = _Scene(points, semantic[start:end], is_thing, centres, reached[ours] - start)
         expected_ious = None if ious is None else ious[b, used[b]]
         found = _candidates(masks[ours].T[used[b]], classes[b, used[b]], expected_ious, scene, settings)
-        best_masks, best_things, best_scores = _scored_masks(found, settings)
-        whole_masks = np.zeros((len(best_masks), end - start), bool)
-        whole_masks[:, scene.reached] = best_masks
+        ranked = _scored_masks(found, scene, things, settings) if with_masks else (np.zeros(0),) * 3
         objects = _objects(found, min(settings.min_score, USUAL.min_score), settings.max_overlap)
         crowded = _is_crowded(objects, scene, used.shape[1], settings.min_object_voxels)
         objects = objects.take(objects.scores.max(1) >= settings.min_score)  # They come best first.
         labelling = _panoptic(objects, found, scene, things, settings)
-        results.append(SceneInstances(whole_masks, things[best_things], best_scores, *labelling, crowded))
+        results.append(SceneInstances(*ranked, *labelling, crowded))
     return results
 
 
@@ -146,13 +148,17 @@ def _parts(probability: np.ndarray, xyz: np.ndarray, distance: float) -> np.ndar
     return probability * (part == np.arange(part.max() + 1)[:, None])
 
 
-def _scored_masks(found: _Candidates, settings: InstanceSettings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The best (mask, thing class, score) triples."""
+def _scored_masks(
+    found: _Candidates, scene: _Scene, things: np.ndarray, settings: InstanceSettings
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The best (mask, class, score) triples."""
     if settings.duplicate_iou is not None:
         found = found.take(_distinct(found.masks, settings.duplicate_iou))
     best = np.argsort(-found.scores, axis=None, kind="stable")[: settings.max_masks or len(found.scores)]
     mask, thing = np.divmod(best, found.scores.shape[1])
-    return found.masks[mask], thing, found.scores[mask, thing]
+    masks = np.zeros((len(mask), len(scene.xyz)), bool)
+    masks[:, scene.reached] = found.masks[mask]
+    return masks, things[thing], found.scores[mask, thing]
 
 
 def _distinct(masks: np.ndarray, duplicate_iou: float) -> np.ndarray:
