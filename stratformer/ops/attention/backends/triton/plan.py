@@ -11,7 +11,7 @@ from stratformer.ops.attention.backends.triton.tiles import INTERPRETED
 MIN_SPAN = 256  # keys; a shorter list is never shared among programs
 PROGRAMS_PER_PROCESSOR = 4
 ELEMENTS_PER_WARP = 512  # queries x keys x channels of a vector tile
-MAX_MATRIX_WIDTH = 128
+MAX_MATRIX_ROW_BYTES = 256  # with wider heads, the smallest matrix tile spills over a kilobyte per thread
 WIDEN_TILES = INTERPRETED
 
 
@@ -41,10 +41,11 @@ def padded(width: int) -> int:
 def row_tile(problem: Problem) -> TileShape:
     """The tile of the forward pass and of the gradients of q, k and v, fitted to the mean group."""
     mean_queries, width = _mean_queries(problem), _width(problem)
-    if problem.num_bins == 0 and mean_queries >= 8 and width <= MAX_MATRIX_WIDTH:
-        row_bytes = width * problem.q.element_size()
+    row_bytes = width * problem.q.element_size()
+    if problem.num_bins == 0 and mean_queries >= 8 and row_bytes <= MAX_MATRIX_ROW_BYTES:
         queries = 32 if mean_queries >= 24 and row_bytes <= 128 else 16
-        return _for_interpreter(problem, TileShape(queries, 32 if row_bytes <= 128 else 16, warps=4, matrix=True))
+        keys = 32 if row_bytes <= (128 if problem.seed is None else 64) else 16  # Dropout's hashes take registers too.
+        return _for_interpreter(problem, TileShape(queries, keys, warps=4, matrix=True))
     # Small tiles waste little on windows of about 17 queries and 35 keys, and a single warp needs no barriers.
     most_pairs = max(1, 4 * ELEMENTS_PER_WARP // width)
     queries, keys = (1, 16) if mean_queries < 2 else (4, 8)
