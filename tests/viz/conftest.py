@@ -8,14 +8,19 @@ _FLAGS = ["--enable-unsafe-swiftshader", "--disable-gpu", "--disable-quic", "--d
 
 @pytest.fixture(scope="module")
 def browser():
-    """The system's Chromium, driven through a pipe."""
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    """The system's Chromium, driven through a pipe, or the Firefox that STRATFORMER_FIREFOX names."""
+    firefox = os.environ.get("STRATFORMER_FIREFOX")
+    path = firefox or next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if path is None:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium is not installed")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
+        if firefox:  # Headless, it has no WebGL.
+            options = {"headless": False, "firefox_user_prefs": {"webgl.force-enabled": True}}
+            yield playwright.firefox.launch(channel="moz-firefox", executable_path=shutil.which(path), **options)
+        else:
+            yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
 
 
 @pytest.fixture
@@ -24,6 +29,8 @@ def visit(browser):
     contexts, problems = [], []
 
     def visit(path, fragment="", size=(700, 420), phone=False, script=None):
+        if phone and browser.browser_type.name == "firefox":
+            pytest.skip("Playwright cannot make Firefox a phone")
         viewport = {"width": size[0], "height": size[1]}
         contexts.append(browser.new_context(viewport=viewport, has_touch=phone, is_mobile=phone, offline=True))
         page = contexts[-1].new_page()

@@ -9,6 +9,16 @@ def swipe(page, *fingers):
     page.evaluate("new Promise(requestAnimationFrame)")
 
 
+def double_click(page, x, y):
+    page.mouse.dblclick(x, y)
+    if page.context.browser.browser_type.name == "firefox":  # There, Playwright sends two single clicks.
+        page.evaluate(
+            """([clientX, clientY]) => document.elementFromPoint(clientX, clientY)
+              .dispatchEvent(new MouseEvent("dblclick", {clientX, clientY, bubbles: true}))""",
+            [x, y],
+        )
+
+
 def link_of(page):
     """The address, once the page has written it."""
     page.evaluate("async () => { while (address.timer) await new Promise((done) => setTimeout(done, 50)); }")

@@ -11,7 +11,7 @@ from stratformer.survey.status import read_status
 from stratformer.viz.check_page import write_check_page
 from stratformer.viz.relief import shaded_tiles
 from tests.inference.scans import survey, survey_checkpoint
-from tests.viz.gestures import link_of, swipe
+from tests.viz.gestures import double_click, link_of, swipe
 
 NAMES = ["a.laz", "b & 'c'.laz", "d.laz"]
 
@@ -59,7 +59,7 @@ def test_the_table_the_map_and_the_way_into_a_tile(visit, labelled):
     assert (column(page, 3)[0], "LASF" in page.locator("#selected").inner_text()) == ("failed", True)
     page.mouse.click(*middle_of(page, ranked[2]))
     assert page.locator("code").inner_text().startswith("stratformer view ")
-    page.mouse.dblclick(*middle_of(page, ranked[0]))
+    double_click(page, *middle_of(page, ranked[0]))
     assert page.locator("#title").inner_text() == ranked[0]
     assert "2 ground" in page.locator("#legend").inner_text()
     page.locator("#colourings").get_by_text("Score").dispatch_event("click")

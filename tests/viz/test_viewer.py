@@ -9,7 +9,7 @@ from stratformer.io import PointCloud, write_cloud
 from stratformer.viz import write_view
 from stratformer.viz.palette import class_colour
 from stratformer.viz.viewer import scene_of
-from tests.viz.gestures import link_of, swipe
+from tests.viz.gestures import double_click, link_of, swipe
 
 MARKUP = "</script><img src=x><!--"
 CLASSES = ClassMap.from_dict(
@@ -114,7 +114,7 @@ def test_the_mouse_zooms_picks_and_centres_and_the_link_keeps_it_all(visit, view
     shown = dict(zip(*(page.locator(tag).all_text_contents() for tag in ("dt", "dd")), strict=True))
     assert [float(shown[axis]) for axis in "xyz"] == MAST
     assert (shown["Score"], shown["Instance"]) == ("0.75", f"{MARKUP} #7Hide")
-    page.mouse.dblclick(*mast)
+    double_click(page, *mast)
     assert mast_on(page) == pytest.approx([485, 210], abs=1)
     page.get_by_label("Hide this predicted object").click()
     assert page.evaluate("viewer.rgba.filter((_, at) => at % 4 == 3 && !viewer.rgba[at]).length") == 499
