@@ -17,6 +17,7 @@ from stratformer.settings import require
 # A voxel joins an object if its mask and the semantic head together favour that, but never below this mask value.
 _LEAST_MASK_PROBABILITY = 0.1
 _SURELY_A_THING = 0.9
+_NO_MASKS = np.zeros((0, 0), bool), np.zeros(0, np.int64), np.zeros(0, np.float32)
 
 
 @dataclass
@@ -103,12 +104,12 @@ def extract_instances(
         scene = _Scene(points, semantic[start:end], is_thing, centres, reached[ours] - start)
         expected_ious = None if ious is None else ious[b, used[b]]
         found = _candidates(masks[ours].T[used[b]], classes[b, used[b]], expected_ious, scene, settings)
-        ranked = _scored_masks(found, scene, things, settings) if with_masks else (np.zeros(0),) * 3
+        best, kinds, scores = _scored_masks(found, scene, things, settings) if with_masks else _NO_MASKS
         objects = _objects(found, min(settings.min_score, USUAL.min_score), settings.max_overlap)
         crowded = _is_crowded(objects, scene, used.shape[1], settings.min_object_voxels)
         objects = objects.take(objects.scores.max(1) >= settings.min_score)  # They come best first.
         labelling = _panoptic(objects, found, scene, things, settings)
-        results.append(SceneInstances(*ranked, *labelling, crowded))
+        results.append(SceneInstances(best, kinds, scores, *labelling, crowded))
     return results
 
 
