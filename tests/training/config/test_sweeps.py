@@ -35,7 +35,9 @@ def test_a_grid_from_an_experiment_file_returns_each_runs_score(tmp_path):
 
 def test_a_failed_run_does_not_stop_the_others(tmp_path, capsys):
     assert main(["train", "-m", *TINY, *SHORT, "optimizer.lr=-1,0.01", f"hydra.sweep.dir={tmp_path}"]) == 2
-    assert f"{tmp_path / '0'} failed" in capsys.readouterr().err and load(tmp_path / "1")["global_step"] == 1
+    errors = capsys.readouterr().err
+    assert f"{tmp_path / '0'} failed" in errors and f"{tmp_path / '1'} failed" not in errors, errors
+    assert load(tmp_path / "1")["global_step"] == 1
 
 
 @pytest.mark.slow
