@@ -17,6 +17,10 @@ from stratformer.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
+# Hold this to read .npy or .npz. NumPy parses their headers with `ast`, which in Python 3.11.7
+# now and then raises SystemError if two threads use it.
+NPY_LOCK = threading.Lock()
+
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _unfinished: set[Path] = set()
 

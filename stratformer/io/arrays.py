@@ -10,6 +10,7 @@ from typing import IO, BinaryIO
 
 import numpy as np
 
+from stratformer._files import NPY_LOCK
 from stratformer.errors import InputError
 from stratformer.io import comments, records
 from stratformer.io.columns import Columns, coordinate_names, given_names, guess_names
@@ -97,13 +98,15 @@ def _read_archive(file: SourceFile) -> dict[str, np.ndarray]:
 def _read_array(stream: IO[bytes], size: int) -> np.ndarray:
     """NumPy allocates what the header promises before it reads, so the promise is checked first."""
     old = np.lib.format.read_magic(stream) == (1, 0)
-    shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+    with NPY_LOCK:
+        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
     if dtype.hasobject:
         raise InputError("it holds pickled Python objects, which are never loaded. Save plain arrays.")
     if math.prod(shape) * max(dtype.itemsize, 1) > size - stream.tell():
         raise truncated(f"an array of shape {list(shape)}", f"{size - stream.tell():,} bytes")
     stream.seek(0)
-    return np.lib.format.read_array(stream, allow_pickle=False)
+    with NPY_LOCK:
+        return np.lib.format.read_array(stream, allow_pickle=False)
 
 
 @contextmanager

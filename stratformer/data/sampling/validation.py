@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from stratformer._files import NPY_LOCK
 from stratformer.data.frames import unit_factors
 from stratformer.data.preprocessing import Preprocessing
 from stratformer.data.sources.scenes import Scene
@@ -77,7 +78,7 @@ class _Copy(Scene):
     def _read(self, path: Path) -> PointCloud:
         if not path.exists():
             raise InputError(f"The copy of {self.location} has gone from {path.parent}. Start or resume the run again.")
-        with np.load(path) as stored:
+        with NPY_LOCK, np.load(path) as stored:
             about = json.loads(stored["about"].item())
             fields = {name: stored[f"arr_{position}"] for position, name in enumerate(about["fields"])}
             return PointCloud(stored["xyz"], fields, colour_scale=about["colour_scale"])

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stratformer._files import NPY_LOCK
 from stratformer.errors import InputError
 from stratformer.io import read_cloud
 from stratformer.structures.cloud import CHANNELS, PointCloud
@@ -38,7 +39,9 @@ def visible(folder: Path, pattern: str = "*") -> list[Path]:
 
 def load_array(path: Path) -> np.ndarray:
     try:  # Mapping the file checks its size against its header before anything is allocated.
-        return np.array(np.load(path, mmap_mode="r", allow_pickle=False))
+        with NPY_LOCK:
+            mapped = np.load(path, mmap_mode="r", allow_pickle=False)
+        return np.array(mapped)
     except FileNotFoundError:
         raise InputError(f"{path} is missing.") from None
     except (ValueError, EOFError) as error:

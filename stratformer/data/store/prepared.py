@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from stratformer._files import NPY_LOCK
 from stratformer.data.points import Points
 from stratformer.data.store.preparation import BLOCKS_FILE, POINTS_FILE, from_records, read_survey
 from stratformer.errors import InputError
@@ -25,7 +26,7 @@ class PreparedScene:
     def __init__(self, name: str, folder: Path, in_memory: bool) -> None:
         self.name = name
         self.survey = read_survey(folder)
-        with np.load(folder / BLOCKS_FILE) as index:
+        with NPY_LOCK, np.load(folder / BLOCKS_FILE) as index:
             self._dtype = index["layout"].dtype
             self._starts = np.cumsum([0, *index["points"]])
             self._low, self._high = index["low"], index["high"]

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from stratformer._files import NPY_LOCK
 from stratformer.data.features.terrain import cells
 from stratformer.data.features.terrain.network import KINDS, STRIDE
 from stratformer.data.features.terrain.surface import Judge, describe_cells
@@ -57,7 +58,8 @@ class Sheets:
         for place, rows, local in self._by_sheet(xyz):
             with self._lock:
                 self._file.seek(self._starts[place])
-                numbers, table = np.load(self._file), np.load(self._file)
+                with NPY_LOCK:
+                    numbers, table = np.load(self._file), np.load(self._file)
             record_of_cell = np.zeros(_SIDE**2, np.int32)
             record_of_cell[numbers] = np.arange(len(numbers))
             beliefs = table["beliefs"].astype(np.float32).reshape(-1, len(KINDS))
